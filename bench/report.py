@@ -1,0 +1,137 @@
+"""A workload's figures as a JSON record, and records as Markdown tables."""
+
+import os
+import platform
+import re
+import textwrap
+from dataclasses import asdict
+from importlib import metadata
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from bench.checking import Failure
+from bench.config import Config
+from bench.contenders import CONTENDERS, PLAIN
+from bench.memory import Memory
+from bench.timing import Times
+from bench.workloads import Workload
+
+FORMAT_VERSION = 1
+MEMORY_TARGET = 1.2
+MIB = 2**20
+# A resident set moves by a megabyte or so from run to run, which would swamp a smaller result.
+LEAST_MEASURABLE_RESULT = 4 * MIB
+
+Record = dict[str, Any]
+
+
+def make_record(
+    workload: Workload, config: Config, times: dict[str, Times], failures: dict[str, Failure], memory: Memory | None
+) -> Record:
+    return {
+        "format_version": FORMAT_VERSION,
+        "workload": workload.name,
+        "spec": asdict(config.workload(workload.name)),
+        "environment": _environment(config),
+        "contenders": {name: {"status": "ok", **asdict(figures)} for name, figures in times.items()}
+        | {name: asdict(failure) for name, failure in failures.items()},
+        "memory": memory and {**asdict(memory), "excess_over_result": memory.excess_over_result},
+    }
+
+
+def markdown(records: list[Record]) -> str:
+    """The report of one run."""
+    sections = [_time_section(records), _failure_section(records), _memory_section(records), _footer(records[0])]
+    return "\n\n".join(section for section in sections if section)
+
+
+def _environment(config: Config) -> Record:
+    versions = {"python": platform.python_version()}
+    for package in ("psg-torch", "torch", "opacus", "transformers", "timm", "torchvision"):
+        try:
+            versions[package] = metadata.version(package)
+        except metadata.PackageNotFoundError:
+            versions[package] = "not installed"
+    return {
+        "config": config.path.name,
+        "device": config.device,
+        "processor": torch.cuda.get_device_name() if config.device == "cuda" else _cpu_name(),
+        "threads": torch.get_num_threads(),
+        "glibc_tunables": os.environ.get("GLIBC_TUNABLES") or None,
+        "versions": versions,
+    }
+
+
+def _cpu_name() -> str:
+    info = Path("/proc/cpuinfo")
+    names = re.findall(r"model name\s*: (.*)", info.read_text()) if info.exists() else []
+    return names[0] if names else platform.processor() or platform.machine()
+
+
+def _time_section(records: list[Record]) -> str:
+    names = [name for name in CONTENDERS if name != PLAIN]
+    rows = []
+    for record in records:
+        plain = record["contenders"][PLAIN]
+        rounds = len(plain["seconds"])
+        cells = [_time_cell(record["contenders"].get(name), rounds) for name in names]
+        milliseconds = f"{1000 * plain['median_seconds']:.1f}"
+        rows.append([record["workload"], record["spec"]["batch_size"], rounds, milliseconds, *cells])
+    caption = "Time for per-sample gradients over a plain forward and backward pass: median (quartiles) of the rounds."
+    return _table(caption, ["workload", "batch", "rounds", "plain, ms", *names], rows)
+
+
+def _time_cell(figures: Record | None, rounds: int) -> str:
+    if figures is None:
+        return "-"
+    if figures["status"] != "ok":
+        return figures["status"]
+    runs = len(figures["seconds"])
+    low, high = figures["ratio_quartiles"]
+    spread = "1 run" if runs == 1 else f"{low:.2f}-{high:.2f}" + (f", {runs} runs" if runs < rounds else "")
+    return f"{figures['ratio']:.2f} ({spread})"
+
+
+def _failure_section(records: list[Record]) -> str:
+    return "\n".join(
+        f"- {record['workload']}, {name}, {figures['status']}: {textwrap.shorten(figures['reason'], 140)}"
+        for record in records
+        for name, figures in record["contenders"].items()
+        if figures["status"] != "ok"
+    )
+
+
+def _memory_section(records: list[Record]) -> str:
+    rows = []
+    for record in records:
+        if memory := record["memory"]:
+            sizes = [f"{memory[key] / MIB:.1f}" for key in ("plain_peak_bytes", "result_bytes", "psg_peak_bytes")]
+            exact = record["environment"]["device"] == "cuda"
+            measurable = exact or memory["result_bytes"] >= LEAST_MEASURABLE_RESULT
+            excess = f"{memory['excess_over_result']:.2f}" if measurable else "too small to tell"
+            rows.append([record["workload"], *sizes, excess])
+    caption = (
+        f"Peak memory in MiB, beyond the model and the batch. The last column's target is at most {MEMORY_TARGET}."
+    )
+    header = ["workload", "plain peak", "result", "psg peak", "(psg peak - plain peak) / result"]
+    return _table(caption, header, rows) if rows else ""
+
+
+def _footer(record: Record) -> str:
+    environment = record["environment"]
+    tunables = environment["glibc_tunables"]
+    return (
+        f"{environment['config']}, fp32, on {environment['processor']} with {environment['threads']} CPU threads.\n"
+        f"Allocator for the timings: {f'`GLIBC_TUNABLES={tunables}`' if tunables else 'default'}.\n"
+        f"Versions: {', '.join(f'{name} {version}' for name, version in environment['versions'].items())}."
+    )
+
+
+def _table(caption: str, header: list[str], rows: list[list[Any]]) -> str:
+    cells = [header, *([str(cell) for cell in row] for row in rows)]
+    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
+    cells.insert(1, ["-" * width for width in widths])
+    lines = ["| " + " | ".join(map(str.ljust, row, widths)) + " |" for row in cells]
+    return "\n".join([caption, "", *lines])

@@ -1,0 +1,36 @@
+"""Per-sample gradients: psg and its peers against a plain step. A wrong answer from psg fails; no time does."""
+
+from typing import Any
+
+import pytest
+
+from bench.checking import Failure, checked_steps
+from bench.config import Config
+from bench.contenders import PSG
+from bench.memory import Memory
+from bench.report import Record, make_record
+from bench.timing import Race
+from bench.workloads import build
+
+
+# The peers' notices about their own hooks and fallbacks would bury the report.
+@pytest.mark.filterwarnings("ignore:Full backward hook is firing", "ignore:There is a performance drop")
+def test_per_sample_grads(
+    benchmark: Any, workload_name: str, bench_config: Config, memory: dict[str, Memory | Failure], records: list[Record]
+) -> None:
+    workload = build(workload_name, bench_config)
+    steps, failures = checked_steps(workload)
+
+    race = Race(steps, bench_config.timing, workload.device)
+    if PSG in steps:
+        # pytest-benchmark's own statistics are psg's. The other contenders take their turns in between, as set-up.
+        benchmark.pedantic(race.run_next, setup=lambda: race.run_until(PSG), rounds=race.rounds[PSG])
+    peaks = memory.get(workload_name)
+    record = make_record(workload, bench_config, race.finish(), failures, peaks if isinstance(peaks, Memory) else None)
+    benchmark.extra_info.update(record)
+    records.append(record)
+
+    if PSG in failures:
+        pytest.fail(f"psg, {failures[PSG].status}: {failures[PSG].reason}", pytrace=False)
+    if isinstance(peaks, Failure):
+        pytest.fail(f"measuring memory failed: {peaks.reason}", pytrace=False)
