@@ -29,6 +29,8 @@ def run_suite(*options):
     command = [sys.executable, "-m", "pytest", "bench", f"--config={TOY}", "-p", "no:cacheprovider", *options]
     # pytest-benchmark turns itself off if it believes that it is in an xdist worker.
     env = {key: value for key, value in os.environ.items() if not key.startswith("PYTEST_")}
+    # At toy size threads only wait for each other, which takes very long on a busy machine.
+    env["OMP_NUM_THREADS"] = "1"
     return subprocess.run(command, cwd=ROOT, env=env, capture_output=True, text=True)
 
 
