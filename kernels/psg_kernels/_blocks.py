@@ -1,0 +1,29 @@
+"""What the torch implementations share: bounded temporaries and wide accumulation."""
+
+from collections.abc import Iterator
+
+import torch
+from torch import Tensor
+
+# Values in one temporary. A CPU wants it in cache; a GPU wants few launches.
+_CPU_BLOCK = 1 << 19
+_GPU_BLOCK = 1 << 26
+
+
+def blocks(batch: Tensor, values_per_sample: int) -> Iterator[slice]:
+    """Slices of `batch`'s first axis, each small enough for a temporary of `values_per_sample` values a sample."""
+    budget = _CPU_BLOCK if batch.is_cpu else _GPU_BLOCK
+    step = max(1, budget // max(1, values_per_sample))
+    return (slice(start, start + step) for start in range(0, batch.shape[0], step))
+
+
+def wide(dtype: torch.dtype) -> torch.dtype:
+    """The dtype in which values of `dtype` are added up."""
+    return torch.promote_types(dtype, torch.float32)
+
+
+def store(out: Tensor, value: Tensor, accumulate: bool) -> None:
+    if accumulate:
+        out.add_(value)
+    else:
+        out.copy_(value)

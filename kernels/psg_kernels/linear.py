@@ -1,0 +1,33 @@
+"""Per-sample gradients of a linear layer's weight and bias, in plain torch."""
+
+import torch
+from torch import Tensor
+
+from psg_kernels._blocks import blocks, store, wide
+
+
+def outer(g: Tensor, a: Tensor, out: Tensor, *, accumulate: bool) -> None:
+    """`out[b] (+)= g[b].T @ a[b]` for g [B, T, p], a [B, T, d] and out [B, p, d]."""
+    g = g.transpose(1, 2)
+    if g.shape[2] == 1:
+        # One token makes this a broadcast product, which writes each value once where a GEMM writes it twice.
+        g, a = g.to(out.dtype).contiguous(), a.to(out.dtype).contiguous()
+        if accumulate:
+            out.addcmul_(g, a)
+        else:
+            torch.mul(g, a, out=out)
+    elif out.dtype != g.dtype or not out.is_contiguous():
+        for rows in blocks(out, out.shape[1] * out.shape[2]):
+            store(out[rows], torch.bmm(g[rows], a[rows]), accumulate)
+    elif accumulate:
+        out.baddbmm_(g, a)
+    else:
+        torch.bmm(g, a, out=out)
+
+
+def channel_sum(g: Tensor, out: Tensor, *, accumulate: bool) -> None:
+    """`out[b, c] (+)= g[b, :, c, :].sum()` for g [B, N, C, S] and out [B, C]."""
+    if accumulate or out.dtype != g.dtype:
+        store(out, g.sum((1, 3), dtype=wide(g.dtype)), accumulate)
+    else:
+        torch.sum(g, (1, 3), out=out)

@@ -1,0 +1,78 @@
+"""What the public functions share: the checks on their arguments, and the run."""
+
+import numbers
+import warnings
+import weakref
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from psg import _loss
+from psg._batch import Batch
+from psg._errors import PsgTypeError, PsgValueError
+from psg.transforms.job import Job, Sink
+from psg.transforms.ladder import Ladder
+
+_warned: dict[int, set[str]] = {}
+
+
+def prepare(model: nn.Module, batch: Any, loss_fn: _loss.LossFn | None, chunk_size: int | None) -> Job:
+    if not isinstance(model, nn.Module):
+        raise PsgTypeError(f"model must be a torch.nn.Module, not {type(model).__name__}")
+    if chunk_size is not None:
+        if isinstance(chunk_size, bool) or not isinstance(chunk_size, numbers.Integral):
+            raise PsgTypeError(f"chunk_size must be a positive integer or None, not {chunk_size!r}")
+        if chunk_size < 1:
+            raise PsgValueError(f"chunk_size must be a positive integer or None, not {chunk_size}")
+        chunk_size = int(chunk_size)
+    parameters: dict[str, Tensor] = {}
+    for name, parameter in model.named_parameters():
+        if nn.parameter.is_lazy(parameter):
+            raise PsgValueError(f"{name} belongs to a lazy module and has no shape yet. Run the model once first.")
+        if parameter.requires_grad:
+            parameters[name] = parameter
+    if not parameters:
+        raise PsgValueError(f"the model ({type(model).__name__}) has no trainable parameters: none has requires_grad")
+    samples = Batch(batch)
+    device = _common_device(parameters, samples.tensors)
+    return Job(model, parameters, device, samples, _loss.resolve(model, batch, loss_fn), chunk_size)
+
+
+def _common_device(parameters: dict[str, Tensor], tensors: dict[str, Tensor]) -> torch.device:
+    first, device = next((name, parameter.device) for name, parameter in parameters.items())
+    # Lengths for packing must stay on the CPU, beside data on the model's device.
+    if any(tensor.device == device for tensor in tensors.values()):
+        tensors = {path: t for path, t in tensors.items() if not t.is_cpu or t.is_floating_point() or t.ndim > 1}
+    for name, tensor in (*parameters.items(), *tensors.items()):
+        if tensor.device != device:
+            raise PsgValueError(
+                f"mixed devices: {first} is on {device}, but {name} is on {tensor.device}. "
+                "Move the model and the batch to one device."
+            )
+    if device.type == "meta":
+        raise PsgValueError("the model is on the meta device, where tensors have no values")
+    return device
+
+
+def run(job: Job, sink: Sink) -> None:
+    """Feeds every sample's gradients to `sink`, then advances the state that does not depend on samples."""
+    ladder = Ladder(job, sink)
+    ladder.run()
+    if job.samples.size and not ladder.uses:
+        raise PsgValueError(
+            "no sample's loss depends on a trainable parameter. Is it detached, computed under no_grad, or computed "
+            "with another model?"
+        )
+    for reason in ladder.loops:
+        _warn_once(job.model, reason)
+    ladder.advance_state()
+
+
+def _warn_once(model: nn.Module, reason: str) -> None:
+    if id(model) not in _warned:
+        _warned[id(model)] = set()
+        weakref.finalize(model, _warned.pop, id(model))
+    if reason not in _warned[id(model)]:
+        _warned[id(model)].add(reason)
+        warnings.warn(f"psg runs this model one sample at a time, which is exact but slow: {reason}.", stacklevel=4)

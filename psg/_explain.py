@@ -1,0 +1,76 @@
+"""`explain`: which route each parameter's gradient takes, and why."""
+
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from psg import _call
+from psg._loss import LossFn
+from psg._table import table
+from psg.factors._backend import Backend
+from psg.transforms.job import Job, Use
+from psg.transforms.ladder import Ladder
+
+_FAST_TO_SLOW = ("unused", "rule", "vmap", "loop")
+
+
+class Explanation:
+    """Prints as a table. `routes` is `{name: "rule" | "vmap" | "loop" | "unused"}`, the slowest route of its uses."""
+
+    def __init__(self, job: Job, uses: Iterable[Use], loops: Iterable[str], backend: str) -> None:
+        self.routes = dict.fromkeys(job.parameters, "unused")
+        self._shapes = {name: parameter.shape for name, parameter in job.parameters.items()}
+        self._rules: dict[str, list[str]] = {name: [] for name in job.parameters}
+        self._loops, self._backend = list(loops), backend
+        for use in uses:
+            self.routes[use.name] = max(self.routes[use.name], use.route, key=_FAST_TO_SLOW.index)
+            if use.route == "rule":
+                self._rules[use.name].append(use.detail)
+
+    def __repr__(self) -> str:
+        rows = [
+            (name, str(list(self._shapes[name])), route, ", ".join(sorted(self._rules[name])))
+            for name, route in self.routes.items()
+        ]
+        values = dict.fromkeys(self.routes.values(), 0)
+        for name, route in self.routes.items():
+            values[route] += self._shapes[name].numel()
+        total = sum(values.values())
+        shares = ", ".join(f"{route} {count / max(1, total):.1%}" for route, count in values.items())
+        lines = [table(("parameter", "shape", "route", "rules"), rows), ""]
+        lines.append(f"{total:,} values: {shares}. Backend: {self._backend}.")
+        return "\n".join(lines + [f"Looped because {reason}." for reason in self._loops])
+
+
+class _Discard:
+    def begin(self, rows: Sequence[int]) -> None:
+        pass
+
+    def add(self, name: str, gradient: Any) -> None:
+        pass
+
+    def end(self, losses: Tensor) -> None:
+        pass
+
+
+def explain(
+    model: nn.Module, batch: Any, loss_fn: LossFn | None = None, *, chunk_size: int | None = None, backend: str = "auto"
+) -> Explanation:
+    """Runs the batch as `per_sample_grads` would, and reports the route of each trainable parameter.
+
+    It materialises no factor, and leaves the model and torch's random generators as they were.
+
+    >>> import psg, torch
+    >>> batch = torch.randn(8, 4), torch.randint(3, (8,))
+    >>> psg.explain(torch.nn.Linear(4, 3), batch).routes
+    {'weight': 'rule', 'bias': 'rule'}
+    """
+    job = _call.prepare(model, batch, loss_fn, chunk_size)
+    chosen = Backend(backend, job.device)
+    ladder = Ladder(job, _Discard())
+    on_cpu = job.device.type == "cpu"
+    with torch.random.fork_rng([] if on_cpu else [job.device], device_type="cuda" if on_cpu else job.device.type):
+        ladder.run()
+    return Explanation(job, ladder.uses, ladder.loops, chosen.name)

@@ -1,0 +1,115 @@
+"""`per_sample_grads`: materialises each gradient as soon as the backward pass reaches its layer."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from psg import _call, _out
+from psg._loss import LossFn
+from psg.factors._backend import Backend
+from psg.factors._base import write
+from psg.transforms import torch_internals
+from psg.transforms.job import Job
+
+
+def per_sample_grads(
+    model: nn.Module,
+    batch: Any,
+    loss_fn: LossFn | None = None,
+    *,
+    chunk_size: int | None = None,
+    backend: str = "auto",
+    out: Mapping[str, Tensor] | None = None,
+) -> dict[str, Tensor]:
+    """Each sample's gradient, as `{name: Tensor[B, *shape]}` for the trainable parameters of `named_parameters()`.
+
+    Row i equals `torch.autograd.grad(loss_fn(model, sample_i), parameters)`, where `sample_i` is the batch with
+    every tensor sliced `[i:i+1]`, and is zero for a parameter that the sample does not use. Otherwise the call raises
+    `PsgError`. `.grad` is not touched.
+
+    Args:
+        model: any module, unmodified.
+        batch: a tensor, or nested tuples, lists and mappings, with samples in dim 0.
+        loss_fn: `loss_fn(model, sample)`, which returns one number. One of torch's losses means
+            `loss(model(*batch[:-1]), batch[-1])`. With None, a mapping means `model(**batch).loss`,
+            `(x, integer y)` means cross-entropy, and a model that returns one number is its own loss.
+        chunk_size: the most samples in one forward and backward pass, which bounds the memory for activations.
+        backend: "torch", "triton", or "auto" for the faster correct one on a GPU and torch elsewhere.
+        out: tensors to overwrite and return, such as an earlier result.
+
+    >>> import psg, torch
+    >>> batch = torch.randn(8, 4), torch.randint(3, (8,))
+    >>> psg.per_sample_grads(torch.nn.Linear(4, 3), batch)["weight"].shape
+    torch.Size([8, 3, 4])
+    """
+    job = _call.prepare(model, batch, loss_fn, chunk_size)
+    chosen = Backend(backend, job.device)
+    if out is None:
+        _out.check_room(job)
+    else:
+        _out.check_out(job, out)
+    sink = _Materialiser(job, chosen, out or {})
+    _call.run(job, sink)
+    result = sink.finish()
+    return out if isinstance(out, dict) else result
+
+
+class _Materialiser:
+    """A sink that writes gradients into their rows of the result."""
+
+    def __init__(self, job: Job, backend: Backend, out: Mapping[str, Tensor]) -> None:
+        self._job, self._backend = job, backend
+        self._result = {name: tensor.data for name, tensor in out.items()}  # writable even if made in inference mode
+        self._given = out
+        self._runs: list[tuple[slice, slice]] = []  # consecutive samples: their place in the pass and in the result
+        self._written: set[str] = set()
+        self._unused: list[tuple[str, slice]] = []
+        self._adopted: set[int] = set()
+
+    def begin(self, rows: Sequence[int]) -> None:
+        starts = [i for i in range(len(rows)) if i == 0 or rows[i] != rows[i - 1] + 1]
+        bounds = zip(starts, [*starts[1:], len(rows)], strict=True)
+        self._runs = [(slice(start, stop), slice(rows[start], rows[stop - 1] + 1)) for start, stop in bounds]
+        self._written = set()
+
+    def add(self, name: str, gradient: Any) -> None:
+        if name not in self._result and self._can_adopt(name, gradient):
+            self._result[name] = gradient
+            self._adopted.add(gradient.data_ptr())
+        else:
+            target = self._target(name)
+            with torch_internals.autocast_disabled():
+                for samples, rows in self._runs:
+                    write(gradient, samples, target[rows], name in self._written, self._backend)
+        self._written.add(name)
+
+    def end(self, losses: Tensor) -> None:
+        unused = (name for name in self._job.parameters if name not in self._written)
+        self._unused += [(name, rows) for name in unused for _, rows in self._runs]
+
+    def finish(self) -> dict[str, Tensor]:
+        for name, rows in self._unused:
+            self._target(name)[rows].zero_()
+        return {name: self._given[name] if self._given else self._target(name) for name in self._job.parameters}
+
+    def _can_adopt(self, name: str, gradient: Any) -> bool:
+        """Whether autograd's own tensor can serve as the result, which saves a copy and its memory."""
+        return (
+            type(gradient) is Tensor
+            and torch.is_grad_enabled()  # so the backward pass is over, and has no more use for it
+            and gradient.shape[0] == self._job.samples.size > 1
+            and gradient.dtype == self._job.parameters[name].dtype
+            and gradient.is_contiguous()
+            and not (gradient.is_conj() or gradient.is_neg())
+            and gradient.untyped_storage().nbytes() == gradient.nbytes
+            and gradient.data_ptr() not in self._adopted
+        )
+
+    def _target(self, name: str) -> Tensor:
+        if name not in self._result:
+            parameter = self._job.parameters[name]
+            shape = (self._job.samples.size, *parameter.shape)
+            self._result[name] = torch.empty(shape, dtype=parameter.dtype, device=parameter.device)
+        return self._result[name]

@@ -1,0 +1,35 @@
+"""A placeholder for per-sample values that are not tensors."""
+
+from collections.abc import Callable
+from typing import Any, NoReturn
+
+
+class Unread:
+    """Stands for a list or a NumPy array in a vmapped sample. It can be passed around; any use of it stops the pass."""
+
+    __slots__ = ("_kind", "_path", "_stop")
+
+    def __init__(self, kind: type, path: str, stop: Callable[[str], NoReturn]) -> None:
+        self._kind, self._path, self._stop = kind, path, stop
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:  # type: ignore[override]
+        """Lets `isinstance` answer as for the real value, so that code which moves tensors to a device skips it."""
+        return self._kind
+
+    def __getattr__(self, name: str) -> NoReturn:
+        if not hasattr(self._kind, name):
+            raise AttributeError(f"{self._kind.__name__!r} object has no attribute {name!r}")
+        self._read()
+
+    def _read(self, *args: Any, **kwargs: Any) -> NoReturn:
+        self._stop(f"the loss reads {self._path}, which is not a tensor")
+
+
+_BINARY = "add sub mul matmul truediv floordiv mod divmod pow lshift rshift and or xor"
+_OTHER = (
+    "len iter reversed getitem setitem delitem contains bool int float complex index eq ne lt le gt ge hash repr str "
+    "format neg pos abs invert copy deepcopy reduce reduce_ex"
+)
+for _name in (*_OTHER.split(), *_BINARY.split(), *(f"r{name}" for name in _BINARY.split())):
+    setattr(Unread, f"__{_name}__", Unread._read)

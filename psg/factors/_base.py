@@ -1,0 +1,34 @@
+"""What every factor can do."""
+
+import abc
+from typing import Any
+
+from torch import Tensor
+
+from psg._errors import PsgValueError
+from psg.factors._backend import Backend
+
+
+class Factor(abc.ABC):
+    shape: tuple[int, ...]
+    """The shape of the gradients that it stands for, [B, *parameter's shape]."""
+
+    @abc.abstractmethod
+    def _write(self, samples: slice, out: Tensor, accumulate: bool, backend: Backend) -> None:
+        """Materialises the gradients of `samples` into `out`, or adds them to it."""
+
+    def _expect(self, holds: bool, layout: str, *tensors: Tensor) -> None:
+        # Kernels trust these shapes, and would read out of bounds.
+        if not holds or any(tensor.device != tensors[0].device for tensor in tensors):
+            found = ", ".join(f"{list(tensor.shape)} on {tensor.device}" for tensor in tensors)
+            raise PsgValueError(f"{type(self).__name__.lstrip('_')} takes {layout} on one device, but got {found}")
+
+
+def write(gradient: Any, samples: slice, out: Tensor, accumulate: bool, backend: Backend) -> None:
+    """Materialises `samples` of a factor or of a dense gradient."""
+    if isinstance(gradient, Factor):
+        gradient._write(samples, out, accumulate, backend)
+    elif accumulate:
+        out.add_(gradient[samples])
+    else:
+        out.copy_(gradient[samples])

@@ -1,0 +1,50 @@
+"""The factor of a convolution."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from psg.factors._backend import Backend, Kernel
+from psg.factors._base import Factor
+from psg_kernels import conv
+
+WEIGHT_GRADS = Kernel(conv.weight_grads)
+
+
+class Patches(Factor):
+    """Outer products of `grad` [B, N, Cout, *O] with patches of `input` [B, N, Cin, *I], over 1 to 3 spatial axes.
+
+    It stands for [B, Cout, Cin / groups, *kernel_size]. `padding` is the number of zeros before each axis; those
+    after it follow from O. For a transposed convolution, swap `grad` and `input`.
+    """
+
+    def __init__(
+        self,
+        grad: Tensor,
+        input: Tensor,
+        kernel_size: Sequence[int],
+        *,
+        stride: Sequence[int],
+        padding: Sequence[int],
+        dilation: Sequence[int],
+        groups: int = 1,
+    ) -> None:
+        axes = len(kernel_size)
+        fits = 1 <= axes <= 3 and {grad.ndim - 3, input.ndim - 3, len(stride), len(padding), len(dilation)} == {axes}
+        fits = fits and grad.shape[:2] == input.shape[:2] and not (grad.shape[2] % groups or input.shape[2] % groups)
+        self._expect(fits, f"[B, N, Cout, *O] and [B, N, Cin, *I] with {axes} axes and {groups} groups", grad, input)
+        self.shape = (grad.shape[0], grad.shape[2], input.shape[2] // groups, *kernel_size)
+        self._grad, self._input = grad, input
+        self._geometry: dict[str, Any] = {
+            "stride": tuple(stride),
+            "padding": tuple(padding),
+            "dilation": tuple(dilation),
+            "groups": groups,
+        }
+
+    def _write(self, samples: slice, out: Tensor, accumulate: bool, backend: Backend) -> None:
+        dtype = torch.promote_types(self._grad.dtype, self._input.dtype)
+        operands = (self._grad[samples].to(dtype), self._input[samples].to(dtype))
+        backend.run(WEIGHT_GRADS, operands, (out,), accumulate=accumulate, **self._geometry)

@@ -1,0 +1,31 @@
+"""The factor of an embedding."""
+
+import math
+
+import torch
+from torch import Tensor
+
+from psg.factors._backend import Backend, Kernel
+from psg.factors._base import Factor
+from psg_kernels import embedding
+
+SCATTER_ROWS = Kernel(embedding.scatter_rows)
+
+
+class Rows(Factor):
+    """`grad` [B, ..., d] added into the rows `ids` [B, ...] of a table. It stands for [B, num_rows, d].
+
+    Every id must be in `range(num_rows)`. The row `padding_idx` gets nothing.
+    """
+
+    def __init__(self, ids: Tensor, grad: Tensor, num_rows: int, padding_idx: int | None = None) -> None:
+        fits = ids.ndim > 0 and ids.shape == grad.shape[:-1] and ids.dtype in (torch.int32, torch.int64)
+        self._expect(fits, "integers [B, ...] and gradients [B, ..., d]", ids, grad)
+        self.shape = (ids.shape[0], num_rows, grad.shape[-1])
+        self._ids, self._grad = ids, grad
+        self._padding_idx = None if padding_idx is None else padding_idx % num_rows
+
+    def _write(self, samples: slice, out: Tensor, accumulate: bool, backend: Backend) -> None:
+        lead = (out.shape[0], math.prod(self._ids.shape[1:]))
+        operands = (self._ids[samples].reshape(lead), self._grad[samples].reshape(*lead, self.shape[2]))
+        backend.run(SCATTER_ROWS, operands, (out,), padding_idx=self._padding_idx, accumulate=accumulate)

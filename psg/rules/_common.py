@@ -1,0 +1,56 @@
+"""What the built-in rules share. Like them, it needs only what psg offers to every rule."""
+
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from psg.transforms.registry import VmapInfo
+from psg.transforms.weights import shared_weight
+
+Dims = Sequence[Any]
+
+
+class Weights(NamedTuple):
+    values: list[Any]  # what to compute with: one tensor for all samples, or None
+    trainable: list[Tensor | None]  # what to pass to attach_factors
+
+
+def common_weights(in_dims: Dims, *weights: Tensor | None) -> Weights | None:
+    """Sorts an op's weights into frozen and trainable ones. None if one of them differs between samples."""
+    values, trainable = [], []
+    for dim, weight in zip(in_dims, weights, strict=True):
+        value = weight if dim is None else shared_weight(weight)
+        if value is None and dim is not None:
+            return None
+        values.append(value)
+        trainable.append(None if dim is None else weight)
+    return Weights(values, trainable)
+
+
+def batched(info: VmapInfo, dim: int | None, tensor: Tensor) -> Tensor:
+    """`tensor` with a batch axis, also if all samples share it."""
+    return tensor.expand(info.batch_size, *tensor.shape) if dim is None else tensor
+
+
+def autocast_input(tensor: Tensor) -> Tensor:
+    """The input of a matmul or a convolution as autocast hands it over, which is the form worth saving."""
+    device = tensor.device.type
+    if torch.is_autocast_enabled(device) and tensor.is_floating_point() and tensor.dtype != torch.float64:
+        return tensor.to(torch.get_autocast_dtype(device))
+    return tensor
+
+
+def sample_by_sample(op: Callable[..., Any], info: VmapInfo, in_dims: Dims, *args: Any, **kwargs: Any) -> Any:
+    """A rule's result, from one call of `op` for each sample."""
+
+    def split(arg: Any, dim: Any) -> Sequence[Any]:
+        if isinstance(dim, list | tuple):
+            return list(zip(*map(split, arg, dim), strict=True))
+        return [arg] * info.batch_size if dim is None else arg.unbind()
+
+    outputs = [op(*sample, **kwargs) for sample in split(args, in_dims)]
+    if isinstance(outputs[0], Tensor):
+        return torch.stack(outputs), 0
+    return type(outputs[0])([torch.stack(column) for column in zip(*outputs, strict=True)]), 0

@@ -1,0 +1,49 @@
+"""Attention. PyTorch cannot batch its fused kernels, so the batch axis is folded into attention's own."""
+
+from typing import Any
+
+import torch.nn.functional as F
+from torch import Tensor
+
+from psg.rules._common import Dims, batched
+from psg.transforms.batching import TRANSPARENT
+from psg.transforms.registry import VmapInfo, register_vmap
+
+# It calls linear and scaled_dot_product_attention, which have rules.
+TRANSPARENT.add(F.multi_head_attention_forward)
+
+
+@register_vmap(F.scaled_dot_product_attention)
+def scaled_dot_product_attention(
+    info: VmapInfo,
+    in_dims: Dims,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attn_mask: Tensor | None = None,
+    dropout_p: float = 0.0,
+    is_causal: bool = False,
+    **options: Any,
+) -> Any:
+    operands = [batched(info, dim, tensor) for dim, tensor in zip(in_dims, (query, key, value), strict=False)]
+    rank = max(tensor.ndim for tensor in operands)
+    if min(tensor.ndim for tensor in operands) < 3 + bool(options.get("enable_gqa")):
+        return NotImplemented
+    if attn_mask is not None and attn_mask.ndim + (in_dims[3] is None) > rank:
+        return NotImplemented
+
+    def align(tensor: Tensor) -> Tensor:
+        return tensor[(slice(None), *[None] * (rank - tensor.ndim))] if tensor.ndim < rank else tensor
+
+    # The fused kernels take [N, heads, T, d]. A sample of lower rank has room for the batch axis as it is.
+    operands = [align(tensor) for tensor in operands]
+    lead = (info.batch_size, max(tensor.shape[1] for tensor in operands))
+
+    def fold(tensor: Tensor) -> Tensor:
+        return tensor.expand(*lead, *tensor.shape[2:]).flatten(0, 1) if rank > 4 else tensor
+
+    if attn_mask is not None and (in_dims[3] is not None or (attn_mask.ndim == rank - 1 and len(attn_mask) > 1)):
+        attn_mask = fold(align(batched(info, in_dims[3], attn_mask)))
+    q, k, v = map(fold, operands)
+    output = F.scaled_dot_product_attention(q, k, v, attn_mask, dropout_p, is_causal, **options)
+    return output.unflatten(0, lead) if rank > 4 else output, 0

@@ -1,0 +1,29 @@
+"""Channels-last memory formats, which PyTorch's vmap refuses to query or to set."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from psg.rules._common import Dims
+from psg.transforms.registry import VmapInfo, register_vmap
+
+_CHANNELS_LAST = (torch.channels_last, torch.channels_last_3d)
+
+
+def _register(op: Callable[..., Tensor]) -> None:
+    @register_vmap(op)
+    def relayout(info: VmapInfo, in_dims: Dims, input: Tensor, *args: Any, **kwargs: Any) -> Any:
+        if kwargs.get("memory_format") not in _CHANNELS_LAST or any(dim is not None for dim in in_dims[1:]):
+            return NotImplemented
+        return op(input.flatten(0, 1), *args, **kwargs).unflatten(0, input.shape[:2]), 0
+
+
+_register(Tensor.contiguous)
+_register(Tensor.to)
+
+
+@register_vmap(Tensor.is_contiguous)
+def is_contiguous(info: VmapInfo, in_dims: Dims, input: Tensor, **kwargs: Any) -> Any:
+    return input[0].is_contiguous(**kwargs), None

@@ -1,0 +1,52 @@
+"""Cross-entropy: one fused call on all samples' targets, then each sample's own reduction."""
+
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from psg.rules._common import Dims, batched, sample_by_sample
+from psg.transforms.registry import VmapInfo, register_vmap
+
+
+@register_vmap(F.cross_entropy)
+def cross_entropy(
+    info: VmapInfo,
+    in_dims: Dims,
+    input: Tensor,
+    target: Tensor,
+    weight: Tensor | None = None,
+    size_average: bool | None = None,
+    ignore_index: int = -100,
+    reduce: bool | None = None,
+    reduction: str = "mean",
+    label_smoothing: float = 0.0,
+) -> Any:
+    logits, labels = batched(info, in_dims[0], input), batched(info, in_dims[1], target)
+    soft = labels.is_floating_point()
+    lead = 1 if logits.ndim == 2 else 2  # a sample may come without an axis N
+    expected = logits.shape if soft else (*logits.shape[:lead], *logits.shape[lead + 1 :])
+    usual = size_average is None and reduce is None and reduction in ("none", "mean", "sum") and in_dims[2] is None
+    if not usual or logits.ndim < 2 or labels.shape != expected or not labels.numel():
+        args = (input, target, weight, size_average, ignore_index, reduce, reduction, label_smoothing)
+        return sample_by_sample(F.cross_entropy, info, in_dims, *args)
+    losses = F.cross_entropy(
+        logits.flatten(0, lead - 1),
+        labels.flatten(0, lead - 1),
+        weight,
+        ignore_index=ignore_index,
+        reduction="none",
+        label_smoothing=label_smoothing,
+    )
+    if reduction == "none":
+        return losses.unflatten(0, logits.shape[:lead]), 0
+    losses = losses.reshape(info.batch_size, -1)
+    total = losses.sum(1, dtype=torch.promote_types(losses.dtype, torch.float32))
+    if reduction == "mean" and soft:
+        total = total / losses.shape[1]
+    elif reduction == "mean":
+        labels = labels.reshape(info.batch_size, -1).long()
+        counted = labels != ignore_index
+        total = total / (counted if weight is None else weight[labels * counted].to(total.dtype) * counted).sum(1)
+    return total.to(losses.dtype), 0

@@ -1,0 +1,64 @@
+"""Calls that have no private per-sample gradient, refused by name on every rung."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from psg._errors import PsgValueError
+from psg.transforms import torch_internals
+from psg.transforms.guard import CHECKS, Caller
+
+
+def _check(function: Callable[..., None], op: Callable[..., Any], **positions: int) -> None:
+    """Has `function` see each call of `op`, with the named arguments however they were passed."""
+
+    def check(caller: Caller, *args: Any, **kwargs: Any) -> None:
+        function(caller, **{name: args[at] if at < len(args) else kwargs.get(name) for name, at in positions.items()})
+
+    CHECKS[op] = check
+
+
+def _batch_norm(caller: Caller, input: Tensor, running_mean: Tensor | None = None, training: Any = True) -> None:
+    if not training:
+        return
+    where, module = caller()
+    # Weight standardisation borrows the op to normalise a module's own weight, which involves no sample.
+    borrowed = running_mean is None and module is not None and not torch_internals.is_batch_norm(module)
+    if borrowed and module is not None and any(p.numel() == input.numel() for p in module.parameters(recurse=False)):
+        return
+    raise PsgValueError(
+        f"BatchNorm in {where} uses batch statistics, which mix samples, so no sample has a gradient of its own. "
+        "Replace it with GroupNorm, LayerNorm or InstanceNorm, or freeze its statistics with .eval(), which needs "
+        "track_running_stats=True."
+    )
+
+
+def _instance_norm(
+    caller: Caller, running_mean: Tensor | None, running_var: Tensor | None, use_input_stats: Any
+) -> None:
+    if use_input_stats is not False and (running_mean is not None or running_var is not None):
+        raise PsgValueError(
+            f"InstanceNorm in {caller()[0]} writes sample data into its running statistics, with no clipping and no "
+            "noise. Build it with track_running_stats=False, or freeze the statistics with .eval()."
+        )
+
+
+def _embedding(caller: Caller, max_norm: float | None) -> None:
+    if max_norm is not None:
+        raise PsgValueError(
+            f"the embedding in {caller()[0]} has max_norm set, so it rewrites the rows that a sample looks up, which "
+            "leaves sample data in the weight. Set max_norm=None, and renormalise the whole table after each step."
+        )
+
+
+_check(_batch_norm, F.batch_norm, input=0, running_mean=1, training=5)
+_check(_batch_norm, torch.batch_norm, input=0, running_mean=3, training=5)
+_check(_batch_norm, torch.native_batch_norm, input=0, running_mean=3, training=5)
+_check(_batch_norm, torch.batch_norm_stats, input=0)
+_check(_instance_norm, F.instance_norm, running_mean=1, running_var=2, use_input_stats=5)
+_check(_instance_norm, torch.instance_norm, running_mean=3, running_var=4, use_input_stats=5)
+_check(_embedding, F.embedding, max_norm=3)
+_check(_embedding, F.embedding_bag, max_norm=3)

@@ -1,0 +1,91 @@
+"""Decides which of the changes that a forward pass made to the model may stay: those that no sample influenced."""
+
+from collections import deque
+from collections.abc import Iterator
+from typing import Any
+
+from torch import Tensor
+
+from psg._errors import PsgRuntimeError
+from psg.transforms import torch_internals
+from psg.transforms.state import Change, Changes, same_tensor
+
+_SEQUENCES = (list, tuple, deque)
+_PLAIN = (int, float, complex, str, bytes, type(None))
+
+
+def _contents(value: Any, depth: int = 4) -> Iterator[Any]:
+    """The values inside containers, with any other object followed by the values of its attributes."""
+    if isinstance(value, dict):
+        inner: Any = value.values()
+    elif isinstance(value, (*_SEQUENCES, set)):
+        inner = value
+    else:
+        yield value
+        inner = () if isinstance(value, Tensor) or callable(value) else getattr(value, "__dict__", {}).values()
+    if depth:
+        for item in inner:
+            yield from _contents(item, depth - 1)
+
+
+def is_activation(change: Change) -> bool:
+    """Whether the new value is a part of this pass, such as an attention map that a module keeps."""
+    return any(
+        isinstance(item, Tensor) and (torch_internals.is_batched(item) or item.grad_fn is not None)
+        for item in _contents(change.value)
+    )
+
+
+def holds_data(change: Change) -> bool:
+    """Whether the new value is more than flags and hooks."""
+    return any(not (item is None or isinstance(item, bool) or callable(item)) for item in _contents(change.value))
+
+
+def _same(a: Any, b: Any) -> bool:
+    if a is b or type(a) is not type(b):
+        return a is b
+    if isinstance(a, Tensor):
+        return same_tensor(a.detach(), b.detach())
+    if isinstance(a, dict):
+        return a.keys() == b.keys() and all(_same(a[key], b[key]) for key in a)
+    if isinstance(a, _SEQUENCES):
+        return len(a) == len(b) and all(map(_same, a, b))
+    return isinstance(a, (*_PLAIN, set)) and a == b
+
+
+class Advance:
+    """The changes on which every pass so far agrees. Each pass starts from the state at the call."""
+
+    def __init__(self) -> None:
+        self.changes: Changes = {}
+        self._first = True
+
+    def agree(self, changes: Changes) -> None:
+        changes = {key: change for key, change in changes.items() if change.registered or not is_activation(change)}
+        if self._first:
+            self.changes, self._first = changes, False
+            return
+        for key, change in (self.changes | changes).items():
+            if key in self.changes and key in changes and _same(self.changes[key].value, changes[key].value):
+                continue
+            self._reject(key, change)
+
+    def reject_all(self) -> None:
+        for key, change in list(self.changes.items()):
+            self._reject(key, change)
+
+    def _reject(self, key: tuple[int, Any], change: Change) -> None:
+        if change.registered:
+            raise PsgRuntimeError(
+                f"the forward pass writes to {change.name}, and what it writes differs from sample to sample. That "
+                "would leave sample data in the model with no clipping and no noise. Turn the update off (often with "
+                ".eval() on that module), or make it outside the loss."
+            )
+        self.changes.pop(key, None)
+        if not all(isinstance(item, (*_PLAIN, Tensor)) for item in _contents(change.value)):
+            # An object that is built on first use often has a flag that says so, which must not outlive it.
+            self.changes = {key: change for key, change in self.changes.items() if change.registered}
+
+    def apply(self) -> None:
+        for change in self.changes.values():
+            change.apply()

@@ -1,0 +1,43 @@
+"""Autocast for ops without a rule of ours.
+
+vmap takes an op apart before autocast sees it, so that `linear` would come out in fp32, and a loss that autocast
+widens would stay in 16 bits. Here the arguments are cast first, to the dtype that a call on one sample returns.
+"""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from psg.transforms import torch_internals
+from psg.transforms.ops import Function, Op, map_tensors, tensors_in
+
+_ELIGIBLE = (torch.float32, torch.bfloat16, torch.float16)
+_RESULT_DTYPES: dict[tuple[Any, ...], torch.dtype | None] = {}
+
+
+def cast_arguments(func: Function, op: Op, args: Any, kwargs: dict[str, Any], level: int) -> Any:
+    """`(args, kwargs)` as autocast would hand them to the op."""
+    values = (*args, *kwargs.values())
+    tensors = list(tensors_in(values))
+    device = next((t.device.type for t in tensors if t.dtype in _ELIGIBLE and t.ndim), None)
+    if device is None or op.random or "out" in kwargs or not torch_internals.has_autocast_policy(op.name, device):
+        return args, kwargs
+    if not torch.is_autocast_enabled(device) or any(isinstance(value, torch.dtype) for value in values):
+        return args, kwargs
+    key = (func, device, torch.get_autocast_dtype(device), *((t.dtype, t.ndim == 0) for t in tensors))
+    if key not in _RESULT_DTYPES:
+        _RESULT_DTYPES[key] = torch_internals.below_level(_result_dtype, func, args, kwargs, level)
+    dtype = _RESULT_DTYPES[key]
+    if dtype not in _ELIGIBLE:
+        return args, kwargs
+    return map_tensors(lambda t: t.to(dtype) if t.dtype in _ELIGIBLE else t, (args, kwargs))
+
+
+def _result_dtype(func: Function, args: Any, kwargs: dict[str, Any], level: int) -> torch.dtype | None:
+    def first_sample(tensor: Tensor) -> Tensor:
+        physical, dim = torch_internals.unwrap(tensor, level)
+        return physical.detach() if dim is None else physical.detach().select(dim, 0)
+
+    args, kwargs = map_tensors(first_sample, (args, kwargs))
+    return next((t.dtype for t in tensors_in((func(*args, **kwargs),))), None)

@@ -1,0 +1,191 @@
+"""The mode of a vmapped pass. It swaps parameters for their stand-ins and sends each op to its rule."""
+
+from collections.abc import Callable, Mapping
+from typing import Any, NoReturn
+
+import torch
+from torch import Tensor
+
+from psg._errors import PsgError, PsgRuntimeError, is_out_of_memory, summary
+from psg.transforms import autocast, torch_internals
+from psg.transforms.guard import Guard
+from psg.transforms.ops import Function, Kind, Op, describe, tensors_in
+from psg.transforms.registry import RULES, Rule, VmapInfo
+from psg.transforms.signals import NeedsLoop, Split, Stop
+from psg.transforms.state import ModelState
+from psg.transforms.torch_internals import is_batched
+from psg.transforms.values import Values
+from psg.transforms.weights import Owner, owner_of, stand_in
+
+# torch's Python functions whose inner ops should meet their rules. A mode is off inside a function that it handles.
+TRANSPARENT: set[Function] = set()
+
+
+class Batching(Guard):
+    def __init__(
+        self,
+        state: ModelState,
+        parameters: Mapping[str, Tensor],
+        values: Values,
+        batch_size: int,
+        deliver: Callable[[str, Any, str], None],
+    ) -> None:
+        super().__init__(state)
+        self.values, self.level = values, values.level
+        self.stand_ins: list[tuple[str, Tensor]] = []
+        self.stopped: Stop | None = None  # kept, because a bare `except:` in the model swallows the signal itself
+        self._info = VmapInfo(batch_size)
+        self._deliver = deliver
+        self._names = {id(parameter): name for name, parameter in parameters.items()}
+        self._leaves: dict[int, Tensor] = {}
+
+    def __torch_function__(self, func: Function, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        op = describe(func)
+        kwargs = kwargs or {}
+        if op.kind is Kind.METADATA:
+            return func(*args, **kwargs)
+        try:
+            self.inspect(func, op, args, kwargs)
+            if op.kind is Kind.COMPUTE:
+                return self._compute(func, op, args, kwargs)
+            return self._special(func, op, args, kwargs)
+        except Stop as stop:
+            if self.stopped is None:
+                if isinstance(stop, NeedsLoop | Split):
+                    stop.reason += f", in {self.caller()[0]}"
+                self.stopped = stop
+            raise
+        except Exception as error:
+            if isinstance(error, PsgError) or is_out_of_memory(error):
+                raise
+            self.stop(f"{op.name} fails under vmap ({summary(error)}), in {self.caller()[0]}")
+
+    def stop(self, reason: str) -> NoReturn:
+        self.stopped = self.stopped or NeedsLoop(reason)
+        raise self.stopped
+
+    def _compute(self, func: Function, op: Op, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if func in TRANSPARENT:
+            with self:
+                return torch_internals.body_of(func)(*args, **kwargs)
+        if kwargs and kwargs.get("generator") is not None:
+            self.values.private_generator = True
+        if op.name == "data=":
+            if any(map(is_batched, tensors_in(args))):
+                raise NeedsLoop("a tensor's .data is replaced")
+            self._leaves.pop(id(args[0]), None)  # its stand-in shows the old memory
+            return func(*args)
+        result = self._try_rule(func, op, args, kwargs)
+        if result is NotImplemented:
+            # Without autograd a parameter is a constant: what follows from it is computed once, and may be stored.
+            if torch.is_grad_enabled():
+                args = self._substitute(args)
+                if kwargs:
+                    kwargs = dict(zip(kwargs, self._substitute(kwargs.values()), strict=True))
+            if torch_internals.any_autocast_enabled() and torch_internals.current_level() == self.level:
+                args, kwargs = autocast.cast_arguments(func, op, args, kwargs, self.level)
+            result = func(*args, **kwargs)
+        if type(result) is Tensor and not result.is_floating_point() and is_batched(result):
+            self.values.follow(op, args, kwargs, result)
+        return result
+
+    def _special(self, func: Function, op: Op, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if op.kind is Kind.AUTOGRAD:
+            raise NeedsLoop(f"{op.name.rstrip('=')} needs autograd to see one sample at a time")
+        tensors = list(tensors_in((*args, *kwargs.values())))
+        if op.kind is Kind.FOREIGN:
+            if (result := self._try_rule(func, op, args, kwargs)) is not NotImplemented:
+                return result
+            if torch_internals.current_level() != self.level or any(is_batched(t) or t.requires_grad for t in tensors):
+                name = f"{args[0].__name__}.apply" if args and isinstance(args[0], type) else op.name
+                raise NeedsLoop(f"{name} has a backward of its own, which must see one sample at a time")
+        if not any(map(is_batched, tensors)):
+            return func(*args, **kwargs)
+        if op.kind is Kind.DETACH:
+            return tensors[0].detach()
+        if op.kind is Kind.PHYSICAL or torch_internals.current_level() != self.level:
+            raise NeedsLoop(f"{op.name} has no meaning for a vmapped tensor")
+        if op.kind is Kind.REQUIRES_GRAD:
+            return torch_internals.unwrap(tensors[0], self.level)[0].requires_grad
+        return torch_internals.below_level(self.values.read, func, op, tensors[0])
+
+    def _leaf(self, parameter: Tensor) -> Tensor:
+        """The parameter's stand-in. Call it below the vmap level."""
+        leaf = self._leaves.get(id(parameter))
+        if leaf is None:
+            name = self._names[id(parameter)]
+            leaf = stand_in(Owner(name, parameter.detach(), self._deliver), self._info.batch_size)
+            self._leaves[id(parameter)] = leaf
+            self.stand_ins.append((name, leaf))
+        return leaf
+
+    def _substitute(self, values: Any) -> Any:
+        """`values`, with a vmapped stand-in for each trainable parameter."""
+        result = None
+        for position, value in enumerate(values):
+            if id(value) in self._names:
+                if torch_internals.current_level() != self.level:
+                    raise NeedsLoop("a parameter is used inside another function transform")
+                new = torch_internals.wrap(torch_internals.below_level(self._leaf, value), self.level)
+            elif type(value) not in (list, tuple) or (new := self._substitute(value)) is value:
+                continue
+            result = result or list(values)
+            result[position] = new
+        if result is None:
+            return values
+        return result if type(values) is list else tuple(result)
+
+    def _try_rule(self, func: Function, op: Op, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        rule = RULES.get(func)
+        if rule is None or kwargs.get("out") is not None:
+            return NotImplemented
+        if torch_internals.current_level() != self.level:
+            raise NeedsLoop(f"{op.name} is called inside another function transform")
+        bound, rest = rule.bind(args, kwargs)
+        if rest and any(is_batched(t) or id(t) in self._names for t in tensors_in(rest.values())):
+            return NotImplemented  # in_dims has no place for a keyword
+        result = torch_internals.below_level(self._run_rule, rule, op, bound, rest)
+        return result if result is NotImplemented else rule.wrap_result(result, self.level, self._info.batch_size)
+
+    def _run_rule(self, rule: Rule, op: Op, bound: list[Any], rest: dict[str, Any]) -> Any:
+        batched: list[Tensor] = []
+        differentiable = torch.is_grad_enabled()
+
+        def unwrap(value: Any) -> tuple[Any, Any]:
+            if isinstance(value, Tensor):
+                if differentiable and id(value) in self._names:
+                    value = self._leaf(value)
+                else:
+                    value, dim = torch_internals.unwrap(value, self.level)
+                    if dim is None:
+                        return value, None
+                    value = value.movedim(dim, 0) if dim else value
+                batched.append(value)
+                return value, 0
+            if type(value) in (list, tuple) and any(True for _ in tensors_in(value)):
+                items, dims = zip(*map(unwrap, value), strict=True)
+                return type(value)(items), type(value)(dims)
+            return value, None
+
+        physical, in_dims = zip(*map(unwrap, bound), strict=True)
+        if not batched:
+            return NotImplemented
+        owners = [owner for owner in map(owner_of, batched) if owner]
+        for owner in owners:
+            owner.rule, owner.owes_factor = op.name, False
+        result = rule.function(self._info, in_dims, *physical, **rest)
+        if result is not NotImplemented and differentiable:
+            _check_gradients_flow(rule, result, batched, owners)
+        return result
+
+
+def _check_gradients_flow(rule: Rule, result: Any, inputs: list[Tensor], owners: list[Owner]) -> None:
+    for owner in owners:
+        if owner.owes_factor:
+            raise PsgRuntimeError(
+                f"{rule.label} took the shared value of {owner.name} but attached no factor for it, so its gradient "
+                "would be lost. Pass the output through psg.attach_factors."
+            )
+    outputs = [t for t in tensors_in(result[:1] if type(result) is tuple else ()) if t.is_floating_point()]
+    if outputs and not any(t.requires_grad for t in outputs) and any(t.requires_grad for t in inputs):
+        raise NeedsLoop(f"{rule.label} cuts the autograd graph")

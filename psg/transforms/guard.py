@@ -1,0 +1,56 @@
+"""The mode that is active on every rung. It refuses what cannot be right, and announces writes to the model."""
+
+import inspect
+from collections.abc import Callable
+from typing import Any
+
+from torch import nn
+from torch.overrides import TorchFunctionMode
+
+from psg.transforms import torch_internals
+from psg.transforms.ops import Function, Kind, Op, describe, tensors_in
+from psg.transforms.state import ModelState
+
+Caller = Callable[[], tuple[str, nn.Module | None]]
+
+# `check(caller, *args, **kwargs)` runs before its op and raises to refuse the call.
+CHECKS: dict[Function, Callable[..., None]] = {}
+
+
+class Guard(TorchFunctionMode):
+    def __init__(self, state: ModelState) -> None:
+        super().__init__()
+        self.state = state
+
+    def __torch_function__(self, func: Function, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        self.inspect(func, describe(func), args, kwargs)
+        return func(*args, **kwargs)
+
+    def inspect(self, func: Function, op: Op, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        if func in CHECKS:
+            CHECKS[func](self.caller, *args, **kwargs)
+        if op.writes or (kwargs and kwargs.get("inplace")):
+            self._announce(args[0] if args else next(iter(kwargs.values()), None))
+        elif op.kind is Kind.FOREIGN or op.name in ("numpy", "__array__"):
+            self._announce(args)  # these may write without saying so
+        elif op.name == "backward":
+            self.state.before_backward()
+        if "out" in kwargs:
+            self._announce(kwargs["out"])
+
+    def _announce(self, targets: Any) -> None:
+        for tensor in tensors_in((targets,)):
+            if not torch_internals.is_batched(tensor):
+                self.state.before_write(tensor)
+
+    def caller(self) -> tuple[str, nn.Module | None]:
+        """The innermost module that is running, and words for it."""
+        frame = inspect.currentframe()
+        while frame is not None:
+            if "self" in frame.f_code.co_varnames[:1] and isinstance(module := frame.f_locals.get("self"), nn.Module):
+                name = next((name for name, other in self.state.modules.items() if other is module), None)
+                where = {None: "a module outside the model", "": "the model"}.get(name, f"module {name!r}")
+                return f"{where} ({type(module).__name__})", module
+            frame = frame.f_back
+        return "the loss function", None

@@ -1,0 +1,54 @@
+"""What the engine takes, and where it puts gradients."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, NoReturn, Protocol
+
+import torch
+from torch import Tensor, nn
+
+
+class Samples(Protocol):
+    """A batch. Each method returns fresh copies, so a pass that writes to its input leaves no trace."""
+
+    size: int
+    tensors: dict[str, Tensor]  # by path
+
+    def one(self, row: int) -> Any:
+        """A batch of one."""
+
+    def decoy(self) -> Any:
+        """A batch of one with made-up values."""
+
+    def vmapped(self, rows: Sequence[int], wrap: Callable[[Tensor], Tensor], stop: Callable[[str], NoReturn]) -> Any:
+        """A batch of one whose tensors are `wrap(tensor [len(rows), 1, ...])`. Reading any other part calls `stop`."""
+
+
+class Sink(Protocol):
+    """Consumes gradients, a pass at a time. A pass that fails has no `end`, and its rows come again."""
+
+    def begin(self, rows: Sequence[int]) -> None: ...
+
+    def add(self, name: str, gradient: Any) -> None:
+        """Takes one term of a parameter's gradient for the current rows: a factor, or a tensor [len(rows), ...]."""
+
+    def end(self, losses: Tensor) -> None: ...
+
+
+@dataclass(frozen=True)
+class Job:
+    model: nn.Module
+    parameters: dict[str, Tensor]  # the trainable ones
+    device: torch.device
+    samples: Samples
+    loss: Callable[[Any], Tensor]  # from a sample to a tensor of one number
+    chunk_size: int | None
+
+
+@dataclass(frozen=True)
+class Use:
+    """One way in which a gradient reached a parameter."""
+
+    name: str
+    route: str
+    detail: str

@@ -1,0 +1,100 @@
+"""What the engine knows about a torch function, worked out once for each."""
+
+import enum
+import functools
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+from torch import Tensor
+
+from psg.transforms import torch_internals
+
+Function = Callable[..., Any]
+
+
+class Kind(enum.Enum):
+    COMPUTE = enum.auto()
+    METADATA = enum.auto()  # a vmapped tensor answers as one sample would
+    READ = enum.auto()  # hands a tensor's value to Python
+    REQUIRES_GRAD = enum.auto()  # a vmapped tensor says False whatever the truth
+    DETACH = enum.auto()
+    PHYSICAL = enum.auto()  # about a tensor's memory or its place in the graph, which a vmapped one lacks
+    AUTOGRAD = enum.auto()  # starts a backward pass or steps into one, and so would see the whole batch
+    FOREIGN = enum.auto()  # its backward is not torch's, and so may mix samples
+
+
+_NAMES = {
+    Kind.METADATA: "shape dtype device ndim layout size dim numel nelement ndimension __len__ is_floating_point "
+    "is_complex element_size itemsize is_cuda is_cpu is_meta is_sparse is_nested is_quantized get_device "
+    "_set_grad_enabled",
+    Kind.READ: "__bool__ __int__ __float__ __complex__ __index__ item tolist is_nonzero",
+    Kind.REQUIRES_GRAD: "requires_grad",
+    Kind.DETACH: "detach data",
+    Kind.PHYSICAL: "grad grad_fn is_leaf retains_grad _base _version _is_view data_ptr storage untyped_storage "
+    "storage_offset is_set_to numpy __array__ __dlpack__ __repr__ __format__ __reduce_ex__ __deepcopy__",
+    Kind.AUTOGRAD: "backward register_hook register_post_accumulate_grad_hook retain_grad requires_grad_ "
+    "requires_grad= grad= detach_",
+}
+_KINDS = {name: kind for kind, names in _NAMES.items() for name in names.split()}
+_WRITERS = {"__setitem__", "data="} | {
+    f"__i{name}__"
+    for name in (
+        "add",
+        "sub",
+        "mul",
+        "div",
+        "truediv",
+        "floordiv",
+        "mod",
+        "pow",
+        "and",
+        "or",
+        "xor",
+        "lshift",
+        "rshift",
+    )
+}
+
+
+@dataclass(frozen=True, slots=True)
+class Op:
+    name: str  # a property's setter ends in "="
+    kind: Kind
+    writes: bool  # into its first argument
+    random: bool
+
+
+@functools.lru_cache(maxsize=4096)
+def describe(function: Function) -> Op:
+    name = getattr(function, "__name__", type(function).__name__).partition(".")[0]
+    if name in ("__get__", "__set__"):
+        name = getattr(function.__self__, "__name__", "") + "=" * (name == "__set__")  # type: ignore[attr-defined]
+    if getattr(function, "__module__", None) == "torch.autograd":
+        kind = Kind.AUTOGRAD
+    elif torch_internals.operator_namespace(function) not in (None, "aten", "prims", "profiler"):
+        kind = Kind.FOREIGN
+    else:
+        kind = _KINDS.get(name, Kind.COMPUTE)
+    writes = kind is not Kind.AUTOGRAD and (name in _WRITERS or (name.endswith("_") and not name.endswith("__")))
+    return Op(name, kind, writes, torch_internals.draws_random_numbers(name))
+
+
+def tensors_in(values: Iterable[Any]) -> Iterator[Tensor]:
+    """The tensors among a call's arguments or results."""
+    for value in values:
+        if isinstance(value, Tensor):
+            yield value
+        elif isinstance(value, list | tuple):
+            yield from tensors_in(value)
+
+
+def map_tensors(function: Callable[[Tensor], Any], value: Any) -> Any:
+    """An argument of a call, with `function` applied to its tensors."""
+    if isinstance(value, Tensor):
+        return function(value)
+    if type(value) in (list, tuple):
+        return type(value)([map_tensors(function, item) for item in value])
+    if isinstance(value, dict):
+        return {key: map_tensors(function, item) for key, item in value.items()}
+    return value

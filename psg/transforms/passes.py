@@ -1,0 +1,84 @@
+"""The two ways to run samples forward and backward: many under vmap, or one alone."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from psg.transforms import torch_internals
+from psg.transforms.advance import holds_data, is_activation
+from psg.transforms.batching import Batching
+from psg.transforms.guard import Guard
+from psg.transforms.job import Job, Sink, Use
+from psg.transforms.signals import NeedsLoop
+from psg.transforms.state import Changes, ModelState
+from psg.transforms.values import Values, python_generators
+
+_RECOMPUTED = "saved-tensor hooks, such as activation checkpointing's, would run outside vmap"
+
+
+def vmapped_pass(job: Job, state: ModelState, rows: Sequence[int], sink: Sink) -> tuple[list[Use], Changes]:
+    """Runs the forward pass under vmap, then ordinary autograd on the physical tensors."""
+    uses: list[Use] = []
+
+    def deliver(name: str, factor: Any, op: str) -> None:
+        uses.append(Use(name, "rule", op))
+        sink.add(name, factor)
+
+    losses, stand_ins, was_read = _forward(job, state, rows, deliver)
+    sink.begin(rows)
+    if losses.requires_grad:
+        inputs = [*job.parameters.values(), *(leaf for _, leaf in stand_ins)]
+        grads = list(torch.autograd.grad(losses, inputs, torch.ones_like(losses), allow_unused=True))
+        # The stand-ins should have taken every gradient. One that reaches a real parameter is a sum over samples.
+        for name, grad in zip(job.parameters, grads, strict=False):
+            if grad is not None:
+                raise NeedsLoop(f"{name} is used where psg cannot see it, for example in TorchScript")
+        for name, _ in reversed(stand_ins):
+            if (grad := grads.pop()) is not None:
+                uses.append(Use(name, "vmap", ""))
+                sink.add(name, grad)
+    changes = state.take_changes(thorough=False)
+    for change in changes.values():
+        if change.registered if is_activation(change) else was_read and holds_data(change):
+            raise NeedsLoop(f"the forward pass writes a value to {change.name} that may depend on the sample")
+    sink.end(losses.detach().reshape(len(rows)))
+    return uses, changes
+
+
+def _forward(
+    job: Job, state: ModelState, rows: Sequence[int], deliver: Any
+) -> tuple[Tensor, list[tuple[str, Tensor]], bool]:
+    generators = python_generators()
+    with torch_internals.vmap_level(len(rows)) as level, torch.autograd.graph.disable_saved_tensors_hooks(_RECOMPUTED):
+        values = Values(level, job.device)
+        mode = Batching(state, job.parameters, values, len(rows), deliver)
+        sample = job.samples.vmapped(rows, lambda t: values.mark_fixed(torch_internals.wrap(t, level)), mode.stop)
+        try:
+            with mode:
+                loss = job.loss(sample).reshape(())  # an op, in case the loss is itself a parameter
+        finally:
+            if mode.stopped is not None:
+                raise mode.stopped
+        losses, dim = torch_internals.unwrap(loss, level)
+    if python_generators() != generators:
+        raise NeedsLoop("the forward pass draws from Python's or NumPy's generator, which vmap cannot do per sample")
+    return losses.expand(len(rows)) if dim is None else losses, mode.stand_ins, values.was_read
+
+
+def single_pass(job: Job, state: ModelState, row: int, sink: Sink, reason: str) -> tuple[list[Use], Changes]:
+    """Runs one sample as the contract spells it."""
+    sample = job.samples.one(row)
+    with Guard(state):
+        loss = job.loss(sample)
+    uses = []
+    sink.begin(range(row, row + 1))
+    if loss.requires_grad:
+        grads = torch.autograd.grad(loss, list(job.parameters.values()), allow_unused=True)
+        for name, grad in zip(job.parameters, grads, strict=True):
+            if grad is not None:
+                uses.append(Use(name, "loop", reason))
+                sink.add(name, grad.detach().to_dense()[None])
+    sink.end(loss.detach().reshape(1))
+    return uses, state.take_changes(thorough=True)

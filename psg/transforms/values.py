@@ -1,0 +1,73 @@
+"""Python's reads of vmapped values (`.item()`, `if tensor:`), which work where all samples agree."""
+
+import random
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from psg.transforms import torch_internals
+from psg.transforms.ops import Function, Op, tensors_in
+from psg.transforms.signals import NeedsLoop, Split
+
+_MARK = "_psg_fixed_at"
+
+
+def torch_generators(device: torch.device) -> list[Tensor]:
+    """The states of the default generators that a model on `device` draws from."""
+    others = [] if device.type == "cpu" else [torch.get_device_module(device).get_rng_state(device)]
+    return [torch.get_rng_state(), *others]
+
+
+def python_generators() -> tuple[Any, ...]:
+    """The states of Python's and NumPy's global generators, from which vmap would draw once for all samples."""
+    state: Any = np.random.get_state(legacy=False)
+    return random.getstate(), [v.tobytes() if isinstance(v, np.ndarray) else v for v in state["state"].values()]
+
+
+class Values:
+    """Answers reads, and knows which values cannot be random.
+
+    Groups that disagree run again with new random numbers. If the value was random, that favours the branch on which
+    samples tend to agree. So once a pass has drawn numbers, only values known to come from the batch alone may be
+    read. Those are tracked for integers and booleans, which covers masks and lengths at little cost.
+    """
+
+    def __init__(self, level: int, device: torch.device) -> None:
+        self.level, self.device = level, device
+        self.was_read = False
+        self.private_generator = False
+        self._generators = torch_generators(device)
+
+    def mark_fixed(self, tensor: Tensor) -> Tensor:
+        setattr(tensor, _MARK, self._version(tensor))
+        return tensor
+
+    def _version(self, tensor: Tensor) -> int:
+        return torch_internals.version(torch_internals.unwrap(tensor, self.level)[0])
+
+    def _is_fixed(self, tensor: Tensor) -> bool:
+        return not torch_internals.is_batched(tensor) or getattr(tensor, _MARK, None) == self._version(tensor)
+
+    def follow(self, op: Op, args: Any, kwargs: dict[str, Any], result: Tensor) -> None:
+        """Notes an op whose result is an integer or boolean tensor."""
+        if not op.random and all(map(self._is_fixed, tensors_in((*args, *kwargs.values())))):
+            self.mark_fixed(result)
+
+    def _has_drawn(self) -> bool:
+        return self.private_generator or not all(map(torch.equal, self._generators, torch_generators(self.device)))
+
+    def read(self, func: Function, op: Op, tensor: Tensor) -> Any:
+        """What `func(tensor)` gives for every sample. Call it below the vmap level."""
+        if not self._is_fixed(tensor) and self._has_drawn():
+            raise NeedsLoop(f"{op.name} reads a value that may be random")
+        self.was_read = True
+        physical, dim = torch_internals.unwrap(tensor, self.level)
+        values = [func(sample) for sample in physical.detach().cpu().unbind(dim or 0)]
+        groups: dict[str, list[int]] = {}
+        for position, value in enumerate(values):
+            groups.setdefault(repr(value), []).append(position)
+        if len(groups) > 1:
+            raise Split(list(groups.values()), f"{op.name} reads a value that differs between samples")
+        return values[0]
