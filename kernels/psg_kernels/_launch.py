@@ -1,0 +1,149 @@
+"""Host-side decisions that the Triton launchers share: the device, tiles, strides and split reductions.
+
+Nothing here depends on the batch size, so a new B neither recompiles a kernel nor changes its tiles.
+"""
+
+import functools
+import math
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+# Read once, as triton.jit does when it decorates the kernels.
+INTERPRETED: bool = triton.knobs.runtime.interpret
+
+# A sample's reduction is split until it has this many programs, so that two or three samples fill a GPU...
+_PROGRAMS_PER_SAMPLE = 64
+# ...but only while each part keeps enough tile steps to pay for writing and adding up partial sums.
+_STEPS_PER_SPLIT = 16
+
+
+class Tile(NamedTuple):
+    """One program's block of a matrix product, `rows` x `columns`, reduced `depth` elements at a step."""
+
+    rows: int
+    columns: int
+    depth: int
+    num_warps: int
+    num_stages: int
+
+
+# The largest tile for each kind of operand. fp32 has smaller ones: it takes twice the shared memory and, without
+# tensor cores, holds its operands in registers.
+MATMUL_TILES = {
+    "sm_80": {"half": Tile(128, 128, 32, 4, 4), "tf32": Tile(128, 128, 32, 8, 3), "ieee": Tile(64, 128, 16, 4, 3)},
+    "sm_86": {"half": Tile(128, 128, 32, 4, 3), "tf32": Tile(64, 128, 32, 4, 3), "ieee": Tile(64, 128, 16, 4, 3)},
+    "sm_90": {"half": Tile(128, 128, 64, 8, 3), "tf32": Tile(128, 128, 32, 8, 3), "ieee": Tile(64, 128, 16, 4, 3)},
+    "sm_100": {"half": Tile(128, 128, 64, 8, 3), "tf32": Tile(128, 128, 32, 8, 3), "ieee": Tile(64, 128, 16, 4, 3)},
+    "gfx942": {"half": Tile(128, 128, 32, 4, 2), "ieee": Tile(64, 128, 16, 4, 2)},
+    "interpreter": {"half": Tile(512, 512, 512, 4, 1), "ieee": Tile(512, 512, 512, 4, 1)},
+}
+
+# Gathering patches takes an address and a mask for each element, so a convolution's tiles are shallower.
+_NVIDIA_CONV = {"half": Tile(128, 128, 32, 8, 3), "tf32": Tile(128, 64, 32, 8, 3), "ieee": Tile(128, 64, 16, 8, 3)}
+CONV_TILES = {
+    "sm_80": _NVIDIA_CONV,
+    "sm_86": _NVIDIA_CONV,
+    "sm_90": _NVIDIA_CONV,
+    "sm_100": _NVIDIA_CONV,
+    "gfx942": {"half": Tile(128, 64, 32, 4, 2), "ieee": Tile(128, 64, 16, 4, 2)},
+    "interpreter": MATMUL_TILES["interpreter"],
+}
+
+
+@functools.cache
+def architecture(device: torch.device) -> str:
+    """The key of `device` in the tile tables. This is the only function that queries a device."""
+    if INTERPRETED:
+        return "interpreter"
+    if torch.version.hip:
+        return "gfx942"
+    # Every other NVIDIA card gets the tiles that need the least shared memory.
+    known = {(8, 0): "sm_80", (9, 0): "sm_90", (10, 0): "sm_100", (10, 3): "sm_100"}
+    return known.get(torch.cuda.get_device_capability(device), "sm_86")
+
+
+def operand_kind(arch: str, dtype: torch.dtype, fp32_precision: str) -> str:
+    """How a dot multiplies: "half", "tf32" or "ieee".
+
+    `fp32_precision` is torch's attribute of that name. It reflects `allow_tf32` too, which cannot be read instead
+    because it raises once a program has used both.
+    """
+    if dtype != torch.float32:
+        return "half"
+    return "tf32" if fp32_precision == "tf32" and "tf32" in MATMUL_TILES[arch] else "ieee"
+
+
+def cdiv(n: int, block: int) -> int:
+    return -(-n // block)
+
+
+def fit(n: int, largest: int, smallest: int = 1) -> int:
+    """The power of two that covers `n`, kept between `smallest` and `largest`."""
+    return max(smallest, min(largest, 1 << (n - 1).bit_length()))
+
+
+def loop_bound(n: int) -> Any:
+    """`n` as an argument that a kernel may pass to `range`.
+
+    Triton 3.6's interpreter cannot loop to a run-time integer under numpy 2.4, and a constant costs it nothing.
+    """
+    return tl.constexpr(n) if INTERPRETED else n
+
+
+def split(steps: int, tiles: int) -> tuple[int, int]:
+    """Divides a reduction of `steps`, over a result of `tiles` a sample, into (parts, steps of each part)."""
+    parts = max(1, min(_PROGRAMS_PER_SAMPLE // tiles, steps // _STEPS_PER_SPLIT))
+    steps_per_part = cdiv(steps, parts)
+    return cdiv(steps, steps_per_part), steps_per_part
+
+
+def destination(out: Tensor, parts: int) -> Tensor:
+    """Where a kernel writes: `out` itself, or fp32 partial sums [B * parts, ...] for `combine` to add up."""
+    if parts == 1:
+        return out
+    return out.new_empty((out.shape[0] * parts, *out.shape[1:]), dtype=torch.float32)
+
+
+def combine(written: Tensor, out: Tensor, accumulate: bool) -> None:
+    """Finishes a reduction into `destination(out, ...)`, rounding once."""
+    if written is out:
+        return
+    partial_sums = written.view(out.shape[0], -1, *out.shape[1:])
+    if accumulate:
+        out.add_(partial_sums.sum(1))
+    elif out.dtype == torch.float32:
+        torch.sum(partial_sums, 1, out=out)
+    else:
+        out.copy_(partial_sums.sum(1))
+
+
+def operand(x: Tensor) -> tuple[Tensor, tuple[int, ...], tuple[int, ...]]:
+    """The three kernel arguments that stand for a tensor: itself, and what `unpack_strides` reads."""
+    return x, *pack_strides(x.shape[1:], x.stride())
+
+
+@functools.lru_cache(maxsize=4096)
+def pack_strides(sample_shape: Sequence[int], strides: Sequence[int]) -> tuple[tuple[int, ...], tuple[int, ...]]:
+    """Splits strides into run-time codes and compile-time units, where unit 0 marks a stride of 1.
+
+    Triton's own specialisation knows only multiples of 16, which leaves rows of 8 (LoRA) or 196 (14 x 14 pixels)
+    to one-element loads. It also recompiles when a stride such as B * d becomes such a multiple, and
+    `do_not_specialize` does not reach into tuples. An odd code above 1 gives it nothing to specialise on.
+    """
+    # The stride of an axis of length 1 is arbitrary, and must not spoil the alignment of the others.
+    batch_stride = strides[0]
+    inner = [stride if n > 1 else 0 for n, stride in zip(sample_shape, strides[1:], strict=True)]
+    unit = math.gcd(8, batch_stride, *(stride for stride in inner if stride != 1))
+    codes = tuple(stride // unit * 2 + 3 for stride in (batch_stride, *inner))
+    return codes, (unit, *(0 if stride == 1 else unit for stride in inner))
+
+
+def launch(kernel: Any, programs: int, first: Tensor, *args: Any, **options: Any) -> None:
+    """Runs `kernel` on the device of its first argument. The grid is flat, because only axis 0 may pass 65535."""
+    with torch.cuda.device_of(first):
+        kernel[(programs,)](first, *args, enable_fp_fusion=True, **options)

@@ -1,0 +1,33 @@
+import contextlib
+
+import pytest
+import torch
+
+from tests.kernels.harness import DEVICE, fp32_precision, tiles_of
+
+
+@pytest.fixture(autouse=True)
+def checked():
+    """Seeds the data, asks for true fp32 products, and checks the interpreter's memory accesses."""
+    from tests.kernels.interpreter import bounds_checked
+
+    torch.manual_seed(0)
+    with fp32_precision(matmul="ieee", conv="ieee"), bounds_checked():
+        yield
+
+
+@pytest.fixture
+def gpu_tiles():
+    """The interpreter takes an H100's tiles, so that small shapes span several. A GPU keeps its own."""
+    with tiles_of("sm_90") if DEVICE == "cpu" else contextlib.nullcontext():
+        yield
+
+
+@pytest.fixture
+def split_reductions(monkeypatch):
+    """A list that gains, for each result of a reduction, the number of parts that it is computed in."""
+    from psg_kernels import _launch
+
+    seen, destination = [], _launch.destination
+    monkeypatch.setattr(_launch, "destination", lambda out, parts: seen.append(parts) or destination(out, parts))
+    return seen
