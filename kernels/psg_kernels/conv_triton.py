@@ -1,0 +1,322 @@
+"""Triton kernels for the per-sample weight gradients of convolutions with 1 to 3 spatial axes.
+
+A *pixel* is a flat index into g's spatial axes, and a *tap* a flat index into the filter's. The kernels find the
+element of x for each pair themselves, so no unfolded copy of x exists.
+"""
+
+import functools
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from psg_kernels import _launch
+from psg_kernels._device_functions import dot, unpack_strides, widen, write
+from psg_kernels._launch import cdiv, fit, launch, operand
+from psg_kernels.linear_triton import outer_at
+
+# A depthwise program keeps one tile of sums in registers for each of its taps.
+_MAX_TAPS = 9
+
+
+def weight_grads(
+    g: Tensor,
+    x: Tensor,
+    out: Tensor,
+    *,
+    stride: tuple[int, ...],
+    padding: tuple[int, ...],
+    dilation: tuple[int, ...],
+    groups: int,
+    accumulate: bool,
+) -> None:
+    """`out[b, co, ci, k] (+)= sum over n, o of g[b, n, co, o] * x[b, n, ci of co's group, i]`.
+
+    g is [B, N, Cout, *O], x is [B, N, Cin, *I] and out is [B, Cout, Cin / groups, *K]. On each spatial axis
+    `i = o * stride - padding + k * dilation`, and x is zero outside its bounds. So `padding` is the left one only,
+    and O is free.
+    """
+    if g.numel() == 0 or x.numel() == 0 or out.numel() == 0:
+        if not accumulate:
+            out.zero_()
+        return
+    fp32_precision = torch.backends.cudnn.conv.fp32_precision
+    B, N, c_out, *g_sizes = g.shape
+    c_in, filter_sizes, pixels = out.shape[2], tuple(out.shape[3:]), math.prod(g_sizes)
+    flat = _is_flat(g)
+    pointwise = math.prod((*filter_sizes, *stride)) == 1 and not any(padding) and g.shape[3:] == x.shape[3:]
+    if pointwise and groups == 1 and N == 1 and flat and _is_flat(x):
+        g, x = g.view(B, c_out, pixels).mT, x.view(B, c_in, pixels).mT
+        outer_at(fp32_precision, g, x, out.view(B, c_out, c_in), accumulate=accumulate)
+        return
+
+    arch = _launch.architecture(g.device)
+    channels_last = x.stride(2) == 1 and x.shape[2] > 1
+    if c_in == 1 and groups > 1:
+        kernel = depthwise_kernel
+        tiles, options = _plan_depthwise(arch, c_out, groups, math.prod(filter_sizes), channels_last)
+    else:
+        kernel = implicit_gemm_kernel
+        # Columns can follow x's memory or out's. A long reduction mostly loads, and a short one mostly stores.
+        channels_first = not (channels_last and (out.stride(2) == 1 or N * pixels >= 128))
+        kind = _launch.operand_kind(arch, g.dtype, fp32_precision)
+        tiles, options = _plan_gemm(arch, kind, c_out // groups, c_in, groups, math.prod(filter_sizes), channels_first)
+    parts, steps = _launch.split(N * cdiv(pixels, options["BLOCK_O"]), tiles)
+    written = _launch.destination(out, parts)
+    launch(
+        kernel,
+        B * parts * tiles,
+        *operand(g),
+        *operand(x),
+        *operand(written),
+        tuple(g_sizes),
+        tuple(x.shape[3:]),
+        N,
+        pixels,
+        parts,
+        _launch.loop_bound(steps),
+        FILTER=filter_sizes,
+        STRIDE=tuple(stride),
+        PADDING=tuple(padding),
+        DILATION=tuple(dilation),
+        G_IS_FLAT=flat,
+        PIXEL_UNIT=math.gcd(pixels, 8) if flat and g.stride(-1) == 1 else 1,
+        ACCUMULATE=accumulate and parts == 1,
+        **options,
+    )
+    _launch.combine(written, out, accumulate)
+
+
+def _is_flat(x: Tensor) -> bool:
+    """Whether a pixel's offset is its index times the last stride."""
+    return _strides_nest(x.shape[3:], x.stride()[3:])
+
+
+@functools.lru_cache(maxsize=1024)
+def _strides_nest(sizes: Sequence[int], strides: Sequence[int]) -> bool:
+    last = strides[-1] if sizes[-1] > 1 else 0
+    return all(n == 1 or strides[axis] == last * math.prod(sizes[axis + 1 :]) for axis, n in enumerate(sizes))
+
+
+@functools.lru_cache(maxsize=1024)
+def _plan_gemm(
+    arch: str, kind: str, c_out: int, c_in: int, groups: int, taps: int, channels_first: bool
+) -> tuple[int, dict[str, Any]]:
+    tile = _launch.CONV_TILES[arch][kind]
+    block_m, block_j = fit(c_out, tile.rows, 16), fit(c_in * taps, tile.columns, 16)
+    options = {
+        "GROUPS": groups,
+        "C_OUT": c_out,
+        "C_IN": c_in,
+        "TAPS": taps,
+        "TAPS_VARY_FASTEST": channels_first,
+        "BLOCK_M": block_m,
+        "BLOCK_J": block_j,
+        "BLOCK_O": tile.depth,
+        "PRECISION": "tf32" if kind == "tf32" else "ieee",
+        # Gathering x takes registers in proportion to the columns, however few the rows.
+        "num_warps": tile.num_warps if block_j == tile.columns else 4,
+        "num_stages": tile.num_stages,
+    }
+    return groups * cdiv(c_out, block_m) * cdiv(c_in * taps, block_j), options
+
+
+@functools.lru_cache(maxsize=1024)
+def _plan_depthwise(arch: str, c_out: int, groups: int, taps: int, channels_last: bool) -> tuple[int, dict[str, Any]]:
+    if arch == "interpreter":
+        block_c, block_o = fit(c_out, 256), 512
+    elif channels_last:
+        block_c = fit(c_out, 32)
+        block_o = 1024 // block_c if c_out % 8 == 0 and c_out == groups else 512 // block_c
+    else:
+        block_c = fit(c_out, 16)
+        block_o = 512 // block_c
+    tap_blocks = cdiv(taps, _MAX_TAPS)
+    options = {
+        "C_OUT": c_out,
+        "MULTIPLIER": c_out // groups,
+        "TAPS": taps,
+        "BLOCK_C": block_c,
+        "BLOCK_K": cdiv(taps, tap_blocks),
+        "BLOCK_O": block_o,
+    }
+    return cdiv(c_out, block_c) * tap_blocks, options
+
+
+@triton.jit
+def _spatial_offset(index: tl.tensor, sizes: tl.tuple, strides: tl.tuple) -> tl.tensor:
+    """The offset of a flat index over `sizes`. `strides` are a whole tensor's, whose axis 3 is the first spatial one."""
+    offset = tl.full((), 0, tl.int64)
+    for axis in tl.static_range(len(strides) - 4, 0, -1):
+        offset = offset + index % sizes[axis] * strides[3 + axis]
+        index = index // sizes[axis]
+    return offset + index * strides[3]
+
+
+@triton.jit
+def _locate(
+    pixel: tl.tensor,
+    tap: tl.tensor,
+    g_sizes: tl.tuple,
+    x_sizes: tl.tuple,
+    x_strides: tl.tuple,
+    FILTER: tl.constexpr,
+    STRIDE: tl.constexpr,
+    PADDING: tl.constexpr,
+    DILATION: tl.constexpr,
+) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    """The pixel's and the tap's shares of the offset into x, and whether their sum lies inside x.
+
+    The shares stay apart so that the tap's, which is the same at every step, is computed once.
+    """
+    pixel_offset, tap_offset, inside = tl.full((), 0, tl.int64), tl.full((), 0, tl.int64), tl.full((), 1, tl.int1)
+    for axis in tl.static_range(len(g_sizes) - 1, -1, -1):
+        o, k = pixel, tap
+        if axis > 0:
+            o, k = pixel % g_sizes[axis], tap % FILTER[axis]
+            pixel, tap = pixel // g_sizes[axis], tap // FILTER[axis]
+        corner, reach = o * STRIDE[axis] - PADDING[axis], k * DILATION[axis]
+        pixel_offset = pixel_offset + corner * x_strides[3 + axis]
+        tap_offset = tap_offset + reach * x_strides[3 + axis]
+        # Unsigned, a negative position is a large one, which saves a comparison.
+        inside = inside & ((corner + reach).to(tl.uint32) < tl.cast(x_sizes[axis], tl.uint32))
+    return pixel_offset, tap_offset, inside
+
+
+@triton.jit(do_not_specialize=["N", "pixels", "parts", "steps"])
+def implicit_gemm_kernel(
+    g: tl.tensor,
+    g_codes: tl.tuple,
+    G_UNITS: tl.constexpr,
+    x: tl.tensor,
+    x_codes: tl.tuple,
+    X_UNITS: tl.constexpr,
+    out: tl.tensor,
+    out_codes: tl.tuple,
+    OUT_UNITS: tl.constexpr,
+    g_sizes: tl.tuple,
+    x_sizes: tl.tuple,
+    N: tl.tensor,
+    pixels: tl.tensor,
+    parts: tl.tensor,
+    steps: tl.tensor,
+    FILTER: tl.constexpr,
+    STRIDE: tl.constexpr,
+    PADDING: tl.constexpr,
+    DILATION: tl.constexpr,
+    G_IS_FLAT: tl.constexpr,
+    PIXEL_UNIT: tl.constexpr,
+    ACCUMULATE: tl.constexpr,
+    GROUPS: tl.constexpr,
+    C_OUT: tl.constexpr,
+    C_IN: tl.constexpr,
+    TAPS: tl.constexpr,
+    TAPS_VARY_FASTEST: tl.constexpr,
+    BLOCK_M: tl.constexpr,
+    BLOCK_J: tl.constexpr,
+    BLOCK_O: tl.constexpr,
+    PRECISION: tl.constexpr,
+) -> None:
+    """Rows m are a group's C_OUT output channels, columns j its C_IN input channels times the taps."""
+    g_strides, x_strides = unpack_strides(g_codes, G_UNITS), unpack_strides(x_codes, X_UNITS)
+    out_strides = unpack_strides(out_codes, OUT_UNITS)
+    tiles_m, tiles_j = (C_OUT + BLOCK_M - 1) // BLOCK_M, (C_IN * TAPS + BLOCK_J - 1) // BLOCK_J
+    block, tile = tl.program_id(0) // (tiles_m * tiles_j), tl.program_id(0) % (tiles_m * tiles_j)
+    part, group = block // GROUPS, block % GROUPS
+    m = tile // tiles_j * BLOCK_M + tl.arange(0, BLOCK_M)[:, None]
+    j = tile % tiles_j * BLOCK_J + tl.arange(0, BLOCK_J)
+    if TAPS_VARY_FASTEST:
+        ci, tap = j // TAPS, j % TAPS
+    else:
+        ci, tap = j % C_IN, j // C_IN
+    is_column = j < C_IN * TAPS
+    pixels = pixels // PIXEL_UNIT * PIXEL_UNIT
+    steps_per_image = (pixels - 1) // BLOCK_O + 1
+
+    g += part // parts * g_strides[0] + (group * C_OUT + m) * g_strides[2]
+    x += part // parts * x_strides[0] + (group * C_IN + ci[:, None]) * x_strides[2]
+    total = tl.full((BLOCK_M, BLOCK_J), 0.0, tl.float32)
+    for offset in range(steps):
+        step = part % parts * steps + offset
+        n, pixel = step // steps_per_image, step % steps_per_image * BLOCK_O + tl.arange(0, BLOCK_O)[None, :]
+        is_pixel = pixel < tl.where(n < N, pixels, 0)
+        g_offset = pixel * g_strides[len(g_strides) - 1] if G_IS_FLAT else _spatial_offset(pixel, g_sizes, g_strides)
+        g_tile = tl.load(g + (n * g_strides[1] + g_offset), (m < C_OUT) & is_pixel, other=0.0)
+        # Pixels are the last axis, along which the compiler lays out threads unless it sees contiguous channels.
+        pixel_offset, tap_offset, inside = _locate(
+            pixel, tap[:, None], g_sizes, x_sizes, x_strides, FILTER, STRIDE, PADDING, DILATION
+        )
+        patches = x + tap_offset + (n * x_strides[1] + pixel_offset)
+        x_tile = tl.load(patches, inside & is_column[:, None] & is_pixel, other=0.0)
+        total = dot(g_tile, tl.trans(x_tile), total, PRECISION)
+
+    out += part * out_strides[0] + (group * C_OUT + m) * out_strides[1]
+    column_offset = ci * out_strides[2] + _spatial_offset(tap, FILTER, out_strides)
+    write(out + column_offset[None, :], total, (m < C_OUT) & is_column[None, :], ACCUMULATE)
+
+
+@triton.jit(do_not_specialize=["N", "pixels", "parts", "steps"])
+def depthwise_kernel(
+    g: tl.tensor,
+    g_codes: tl.tuple,
+    G_UNITS: tl.constexpr,
+    x: tl.tensor,
+    x_codes: tl.tuple,
+    X_UNITS: tl.constexpr,
+    out: tl.tensor,
+    out_codes: tl.tuple,
+    OUT_UNITS: tl.constexpr,
+    g_sizes: tl.tuple,
+    x_sizes: tl.tuple,
+    N: tl.tensor,
+    pixels: tl.tensor,
+    parts: tl.tensor,
+    steps: tl.tensor,
+    FILTER: tl.constexpr,
+    STRIDE: tl.constexpr,
+    PADDING: tl.constexpr,
+    DILATION: tl.constexpr,
+    G_IS_FLAT: tl.constexpr,
+    PIXEL_UNIT: tl.constexpr,
+    ACCUMULATE: tl.constexpr,
+    C_OUT: tl.constexpr,
+    MULTIPLIER: tl.constexpr,
+    TAPS: tl.constexpr,
+    BLOCK_C: tl.constexpr,
+    BLOCK_K: tl.constexpr,
+    BLOCK_O: tl.constexpr,
+) -> None:
+    """Channels do not mix, so there is no dot: one tile of g is multiplied by BLOCK_K shifted tiles of x."""
+    g_strides, x_strides = unpack_strides(g_codes, G_UNITS), unpack_strides(x_codes, X_UNITS)
+    out_strides = unpack_strides(out_codes, OUT_UNITS)
+    tiles_c, tiles_k = (C_OUT + BLOCK_C - 1) // BLOCK_C, (TAPS + BLOCK_K - 1) // BLOCK_K
+    part, tile = tl.program_id(0) // (tiles_c * tiles_k), tl.program_id(0) % (tiles_c * tiles_k)
+    c = tile // tiles_k * BLOCK_C + tl.arange(0, BLOCK_C)[:, None]
+    first_tap = tile % tiles_k * BLOCK_K
+    steps_per_image = (pixels - 1) // BLOCK_O + 1
+
+    g += part // parts * g_strides[0] + c * g_strides[2]
+    x += part // parts * x_strides[0] + c // MULTIPLIER * x_strides[2]
+    totals = (tl.full((BLOCK_C, BLOCK_O), 0.0, tl.float32),) * BLOCK_K
+    for offset in range(steps):
+        step = part % parts * steps + offset
+        n, pixel = step // steps_per_image, step % steps_per_image * BLOCK_O + tl.arange(0, BLOCK_O)[None, :]
+        mask = (c < C_OUT) & (pixel < tl.where(n < N, pixels, 0))
+        g_tile = widen(tl.load(g + (n * g_strides[1] + _spatial_offset(pixel, g_sizes, g_strides)), mask, other=0.0))
+        updated = ()
+        for k in tl.static_range(BLOCK_K):
+            pixel_offset, tap_offset, inside = _locate(
+                pixel, first_tap + k, g_sizes, x_sizes, x_strides, FILTER, STRIDE, PADDING, DILATION
+            )
+            x_tile = widen(tl.load(x + (n * x_strides[1] + pixel_offset) + tap_offset, mask & inside, other=0.0))
+            updated = updated + (totals[k] + g_tile * x_tile,)  # noqa: RUF005
+        totals = updated
+
+    out += part * out_strides[0] + c * out_strides[1]
+    for k in tl.static_range(BLOCK_K):
+        pointers = out + _spatial_offset(first_tap + k, FILTER, out_strides)
+        write(pointers, tl.sum(totals[k], 1, keep_dims=True), c < tl.where(first_tap + k < TAPS, C_OUT, 0), ACCUMULATE)
