@@ -1,0 +1,102 @@
+"""The Triton kernel for the per-sample gradients of an embedding table.
+
+Each sample's ids are sorted, so that equal ones form a run. The program in whose block a run starts adds up the
+whole run and writes its row once: there are no atomics, and every row of g is read once.
+"""
+
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from psg_kernels import _launch
+from psg_kernels._device_functions import unpack_strides, widen, write
+from psg_kernels._launch import cdiv, fit, launch, operand
+
+
+def scatter_rows(ids: Tensor, g: Tensor, out: Tensor, *, padding_idx: int | None, accumulate: bool) -> None:
+    """`out[b, ids[b, t]] += g[b, t]` for ids [B, T], g [B, T, d] and out [B, V, d], from zero unless `accumulate`.
+
+    Skips `padding_idx`, and ids outside the table: reporting those would wait for the device.
+    """
+    if not accumulate:
+        out.zero_()
+    if g.numel() == 0 or out.numel() == 0:
+        return
+    B, T, d = g.shape
+    # sort() gives its results the layout of its input. Being stable, it fixes the order of each sum.
+    sorted_ids, tokens = ids.contiguous().sort(dim=1, stable=True)
+    block_t, block_d = (32, fit(d, 2048)) if _launch.architecture(g.device) == "interpreter" else (16, fit(d, 128))
+    launch(
+        scatter_rows_kernel,
+        B * cdiv(T, block_t) * cdiv(d, block_d),
+        *operand(g),
+        *operand(out),
+        sorted_ids,
+        tokens,
+        T,
+        out.shape[1],
+        -1 if padding_idx is None else padding_idx,
+        D=d,
+        BLOCK_T=block_t,
+        BLOCK_D=block_d,
+        ACCUMULATE=accumulate,
+    )
+
+
+@triton.jit(do_not_specialize=["T", "V", "padding_idx"])
+def scatter_rows_kernel(
+    g: tl.tensor,
+    g_codes: tl.tuple,
+    G_UNITS: tl.constexpr,
+    out: tl.tensor,
+    out_codes: tl.tuple,
+    OUT_UNITS: tl.constexpr,
+    sorted_ids: tl.tensor,
+    tokens: tl.tensor,
+    T: tl.tensor,
+    V: tl.tensor,
+    padding_idx: tl.tensor,
+    D: tl.constexpr,
+    BLOCK_T: tl.constexpr,
+    BLOCK_D: tl.constexpr,
+    ACCUMULATE: tl.constexpr,
+) -> None:
+    g_b, g_t, g_d = unpack_strides(g_codes, G_UNITS)
+    out_b, out_v, out_d = unpack_strides(out_codes, OUT_UNITS)
+    tiles_t, tiles_d = (T - 1) // BLOCK_T + 1, (D + BLOCK_D - 1) // BLOCK_D
+    block = tl.program_id(0) // tiles_d
+    b, start = (block // tiles_t).to(tl.int64), block % tiles_t * BLOCK_T
+    end = tl.minimum(start + BLOCK_T, T)
+    lanes = tl.arange(0, BLOCK_T)[:, None]
+    d = tl.program_id(0) % tiles_d * BLOCK_D + tl.arange(0, BLOCK_D)[None, :]
+    sorted_ids += b * T
+    tokens += b * T
+    g += b * g_b + d * g_d
+
+    place = start + lanes
+    row = tl.load(sorted_ids + place, place < end, other=-1)
+    previous = tl.load(sorted_ids + place - 1, (place > 0) & (place < end), other=-1)
+    starts_run = (row != previous) & (row != padding_idx) & (row >= 0) & (row < V)
+
+    # Each lane that starts a run walks along it, as far as the end of the block. Masks keep the runs apart: a dot
+    # with a one-hot matrix would spread one NaN over the whole block.
+    total = tl.full((BLOCK_T, BLOCK_D), 0.0, tl.float32)
+    walking = starts_run
+    while tl.max(walking.to(tl.int32)) > 0:
+        token = tl.load(tokens + place, walking, other=0)
+        total += widen(tl.load(g + token * g_t, walking & (d < D), other=0.0))
+        place += 1
+        walking &= tl.load(sorted_ids + place, place < end, other=-1) == row
+
+    # Only the last run can go on. It may be long (token types, padding), so all lanes work on it together.
+    last_row = tl.load(sorted_ids + end - 1)
+    starts_last = starts_run & (row == last_row)
+    if tl.max(starts_last.to(tl.int32)) > 0:
+        rest = tl.full((BLOCK_T, BLOCK_D), 0.0, tl.float32)
+        while tl.load(sorted_ids + end, end < T, other=-1) == last_row:
+            in_run = tl.load(sorted_ids + end + lanes, end + lanes < T, other=-1) == last_row
+            token = tl.load(tokens + end + lanes, in_run, other=0)
+            rest += widen(tl.load(g + token * g_t, in_run & (d < D), other=0.0))
+            end += BLOCK_T
+        total += tl.where(starts_last, tl.sum(rest, 0, keep_dims=True), 0.0)
+    write(out + b * out_b + row * out_v + d * out_d, total, starts_run & (d < D), ACCUMULATE)
