@@ -59,10 +59,10 @@ def run(job: Job, sink: Sink) -> None:
     """Feeds every sample's gradients to `sink`, then advances the state that does not depend on samples."""
     ladder = Ladder(job, sink)
     ladder.run()
-    if job.samples.size and not ladder.uses:
+    if job.samples.size and not ladder.differentiable:
         raise PsgValueError(
-            "no sample's loss depends on a trainable parameter. Is it detached, computed under no_grad, or computed "
-            "with another model?"
+            "no sample's loss requires grad, so it does not depend on a trainable parameter. Is it detached, or "
+            "computed under no_grad?"
         )
     for reason in ladder.loops:
         _warn_once(job.model, reason)

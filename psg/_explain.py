@@ -34,7 +34,7 @@ class Explanation:
             (name, str(list(self._shapes[name])), route, ", ".join(sorted(self._rules[name])))
             for name, route in self.routes.items()
         ]
-        values = dict.fromkeys(self.routes.values(), 0)
+        values = dict.fromkeys(sorted(set(self.routes.values()), key=_FAST_TO_SLOW.index), 0)
         for name, route in self.routes.items():
             values[route] += self._shapes[name].numel()
         total = sum(values.values())

@@ -61,8 +61,7 @@ class _Materialiser:
 
     def __init__(self, job: Job, backend: Backend, out: Mapping[str, Tensor]) -> None:
         self._job, self._backend = job, backend
-        self._result = {name: tensor.data for name, tensor in out.items()}  # writable even if made in inference mode
-        self._given = out
+        self._result = dict(out)
         self._runs: list[tuple[slice, slice]] = []  # consecutive samples: their place in the pass and in the result
         self._written: set[str] = set()
         self._unused: list[tuple[str, slice]] = []
@@ -80,7 +79,8 @@ class _Materialiser:
             self._adopted.add(gradient.data_ptr())
         else:
             target = self._target(name)
-            with torch_internals.autocast_disabled():
+            # Inference mode spares autograd's bookkeeping, and can write to an `out` that was made in that mode.
+            with torch.inference_mode(), torch_internals.autocast_disabled():
                 for samples, rows in self._runs:
                     write(gradient, samples, target[rows], name in self._written, self._backend)
         self._written.add(name)
@@ -90,9 +90,11 @@ class _Materialiser:
         self._unused += [(name, rows) for name in unused for _, rows in self._runs]
 
     def finish(self) -> dict[str, Tensor]:
-        for name, rows in self._unused:
-            self._target(name)[rows].zero_()
-        return {name: self._given[name] if self._given else self._target(name) for name in self._job.parameters}
+        result = {name: self._target(name) for name in self._job.parameters}
+        with torch.inference_mode():
+            for name, rows in self._unused:
+                result[name][rows].zero_()
+        return result
 
     def _can_adopt(self, name: str, gradient: Any) -> bool:
         """Whether autograd's own tensor can serve as the result, which saves a copy and its memory."""

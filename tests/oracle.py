@@ -72,3 +72,27 @@ def check(model, batch, loss_fn, routes=None, **options):
         explanation = psg.explain(model, batch, loss_fn, **options)
         assert set(explanation.routes.values()) == set(routes.split()), explanation
     return found
+
+
+class Net(torch.nn.Module):
+    """A model from a function `forward(self, *inputs)` and its modules and parameters."""
+
+    def __init__(self, forward, **parts):
+        super().__init__()
+        self.function = forward
+        for name, part in parts.items():
+            setattr(self, name, part)
+
+    def forward(self, *inputs):
+        return self.function(self, *inputs)
+
+
+def probe(output):
+    """A loss with a different slope in every entry, so that no mix-up of positions goes unseen."""
+    output = output.to(torch.promote_types(output.dtype, torch.float32))
+    slopes = torch.arange(1, output.numel() + 1, dtype=output.dtype, device=output.device).sin().view(output.shape)
+    return (output * slopes + output.square() / 4).sum()
+
+
+def probed(model, sample):
+    return probe(model(*sample))

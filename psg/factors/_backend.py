@@ -115,7 +115,7 @@ class Backend:
         self, kernel: Kernel, inputs: Sequence[Tensor | None], outputs: Sequence[Tensor], options: dict[str, Any]
     ) -> "_Verdict":
         try:
-            trial = _trial.Trial(kernel.launch, kernel.reference, inputs, outputs, options)
+            trial = _trial.Trial(kernel.launch, kernel.reference, inputs, outputs, options, outputs[0].device)
             error = trial.error()
             if error <= trial.tolerance:
                 if not self._timed:

@@ -51,16 +51,16 @@ class Trial:
         inputs: Sequence[Tensor | None],
         outputs: Sequence[Tensor],
         options: dict[str, Any],
+        device: torch.device,
         *,
         max_samples: int = _MAX_SAMPLES,
     ) -> None:
         self._kernel, self._reference, self._options = kernel, reference, options
-        self._device, self._num_rows = outputs[0].device, outputs[0].shape[1]
+        self._device, self._num_rows = device, outputs[0].shape[1]
         tensors = [tensor for tensor in (*inputs, *outputs) if tensor is not None]
         self._samples = max(2, min(max_samples, _MAX_VALUES // sum(map(_span, tensors))))
         self._generator = torch.Generator(self._device).manual_seed(0)
         self._inputs = [None if tensor is None else self._random_like(tensor) for tensor in inputs]
-        # An output may be a column of a far larger matrix. Only its inner layout is worth the memory.
         self._outputs = [self._random_like(tensor) for tensor in outputs]
         self.tolerance = max(_TOLERANCES.get(tensor.dtype, 0.0) for tensor in tensors)
         if self._device.type == "cuda" and "tf32" in _precision():

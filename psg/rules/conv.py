@@ -76,8 +76,9 @@ def _convolve(
         grad = grad.unflatten(0, rows)
         if x is None:
             return None, ChannelSum(grad, 2)
-        pair = (x.unflatten(0, rows), grad) if "output_padding" in options else (grad, x.unflatten(0, rows))
-        return Patches(*pair, kernel, **_geometry(kernel, options)), ChannelSum(grad, 2)
+        x = x.unflatten(0, rows)
+        small, large = (x, grad) if "output_padding" in options else (grad, x)  # transposing swaps their roles
+        return Patches(small, large, kernel, **_geometry(kernel, options)), ChannelSum(grad, 2)
 
     output = op(x, *weights.values, **options)
     output = attach_factors(output, weights.trainable, factors, None if in_dims[1] is None else x)

@@ -31,3 +31,6 @@ _loop_when(
     _differentiable_full_reduction,
     *(getattr(owner, name) for owner in (torch, Tensor) for name in ("max", "min", "median", "nanmedian")),
 )
+
+# PyTorch's rule scatters copies of the source, each of which gets the whole gradient.
+_loop_when(lambda *args, **kwargs: True, torch.select_scatter, Tensor.select_scatter)

@@ -109,7 +109,8 @@ def group_norm(
     flat = x.flatten(0, 1)
     # The native op returns the statistics, but leaves autocast and the choice of layout to its caller.
     if not x.is_cpu and torch.is_autocast_enabled(x.device.type):
-        flat, *values = (t if t is None or t.dtype == torch.float64 else t.float() for t in (flat, *values))
+        flat = flat.to(torch.promote_types(flat.dtype, torch.float32))
+        values = [None if value is None else value.to(flat.dtype) for value in values]
     if not (flat.is_cpu and _is_channels_last(flat)):
         flat = flat.contiguous()
     w, b = (None if value is None else value.contiguous() for value in values)

@@ -45,7 +45,7 @@ class Batching(Guard):
         if op.kind is Kind.METADATA:
             return func(*args, **kwargs)
         try:
-            self.inspect(func, op, args, kwargs)
+            self.inspect(op, args, kwargs)
             if op.kind is Kind.COMPUTE:
                 return self._compute(func, op, args, kwargs)
             return self._special(func, op, args, kwargs)
@@ -75,7 +75,7 @@ class Batching(Guard):
                 raise NeedsLoop("a tensor's .data is replaced")
             self._leaves.pop(id(args[0]), None)  # its stand-in shows the old memory
             return func(*args)
-        result = self._try_rule(func, op, args, kwargs)
+        result = self._try_rule(op, args, kwargs)
         if result is NotImplemented:
             # Without autograd a parameter is a constant: what follows from it is computed once, and may be stored.
             if torch.is_grad_enabled():
@@ -94,7 +94,7 @@ class Batching(Guard):
             raise NeedsLoop(f"{op.name.rstrip('=')} needs autograd to see one sample at a time")
         tensors = list(tensors_in((*args, *kwargs.values())))
         if op.kind is Kind.FOREIGN:
-            if (result := self._try_rule(func, op, args, kwargs)) is not NotImplemented:
+            if (result := self._try_rule(op, args, kwargs)) is not NotImplemented:
                 return result
             if torch_internals.current_level() != self.level or any(is_batched(t) or t.requires_grad for t in tensors):
                 name = f"{args[0].__name__}.apply" if args and isinstance(args[0], type) else op.name
@@ -135,8 +135,8 @@ class Batching(Guard):
             return values
         return result if type(values) is list else tuple(result)
 
-    def _try_rule(self, func: Function, op: Op, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        rule = RULES.get(func)
+    def _try_rule(self, op: Op, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        rule = RULES.get(op.function)
         if rule is None or kwargs.get("out") is not None:
             return NotImplemented
         if torch_internals.current_level() != self.level:

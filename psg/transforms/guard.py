@@ -24,12 +24,12 @@ class Guard(TorchFunctionMode):
 
     def __torch_function__(self, func: Function, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        self.inspect(func, describe(func), args, kwargs)
+        self.inspect(describe(func), args, kwargs)
         return func(*args, **kwargs)
 
-    def inspect(self, func: Function, op: Op, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-        if func in CHECKS:
-            CHECKS[func](self.caller, *args, **kwargs)
+    def inspect(self, op: Op, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        if op.function in CHECKS:
+            CHECKS[op.function](self.caller, *args, **kwargs)
         if op.writes or (kwargs and kwargs.get("inplace")):
             self._announce(args[0] if args else next(iter(kwargs.values()), None))
         elif op.kind is Kind.FOREIGN or op.name in ("numpy", "__array__"):

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any, NoReturn, Protocol
+from typing import Any, NamedTuple, NoReturn, Protocol
 
 import torch
 from torch import Tensor, nn
@@ -45,8 +45,7 @@ class Job:
     chunk_size: int | None
 
 
-@dataclass(frozen=True)
-class Use:
+class Use(NamedTuple):
     """One way in which a gradient reached a parameter."""
 
     name: str

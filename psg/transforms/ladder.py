@@ -12,9 +12,9 @@ from psg.transforms import torch_internals
 from psg.transforms.advance import Advance
 from psg.transforms.guard import Guard
 from psg.transforms.job import Job, Sink, Use
-from psg.transforms.passes import single_pass, vmapped_pass
+from psg.transforms.passes import Outcome, single_pass, vmapped_pass
 from psg.transforms.signals import NeedsLoop, Split
-from psg.transforms.state import Changes, ModelState
+from psg.transforms.state import ModelState
 
 # Each split repeats the forward pass up to that point, so beyond these limits the loop is quicker.
 _MAX_SPLITS = 3
@@ -28,6 +28,7 @@ class Ladder:
         self.job, self.sink = job, sink
         self.uses: dict[Use, None] = {}
         self.loops: dict[str, None] = {}
+        self.differentiable = False  # some sample's loss had a graph
         self._advance = Advance()
 
     def run(self) -> None:
@@ -59,7 +60,7 @@ class Ladder:
     def _vmap(self, rows: Sequence[int], splits: int) -> str | None:
         groups: list[list[int]] = []
         try:
-            self._record(*vmapped_pass(self.job, self._state, rows, self.sink))
+            self._record(vmapped_pass(self.job, self._state, rows, self.sink))
             return None
         except Split as split:
             groups, reason = split.groups, split.reason
@@ -80,12 +81,13 @@ class Ladder:
     def _loop(self, rows: Sequence[int], reason: str) -> str:
         self.loops[reason] = None
         for row in rows:
-            self._record(*single_pass(self.job, self._state, row, self.sink, reason))
+            self._record(single_pass(self.job, self._state, row, self.sink, reason))
         return reason
 
-    def _record(self, uses: list[Use], changes: Changes) -> None:
-        self.uses.update(dict.fromkeys(uses))
-        self._advance.agree(changes)
+    def _record(self, outcome: Outcome) -> None:
+        self.uses.update(dict.fromkeys(outcome.uses))
+        self.differentiable |= outcome.differentiable
+        self._advance.agree(outcome.changes)
 
     def _try_decoy(self) -> None:
         """In the loop sample data looks like any value, and real samples may agree by chance. A made-up one won't."""

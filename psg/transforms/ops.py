@@ -63,6 +63,7 @@ class Op:
     kind: Kind
     writes: bool  # into its first argument
     random: bool
+    function: Function  # the op in its usual spelling, under which rules and checks are filed
 
 
 @functools.lru_cache(maxsize=4096)
@@ -77,7 +78,9 @@ def describe(function: Function) -> Op:
     else:
         kind = _KINDS.get(name, Kind.COMPUTE)
     writes = kind is not Kind.AUTOGRAD and (name in _WRITERS or (name.endswith("_") and not name.endswith("__")))
-    return Op(name, kind, writes, torch_internals.draws_random_numbers(name))
+    return Op(
+        name, kind, writes, torch_internals.draws_random_numbers(name), torch_internals.usual_spelling(function, name)
+    )
 
 
 def tensors_in(values: Iterable[Any]) -> Iterator[Tensor]:

@@ -1,7 +1,7 @@
 """The two ways to run samples forward and backward: many under vmap, or one alone."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -18,7 +18,13 @@ from psg.transforms.values import Values, python_generators
 _RECOMPUTED = "saved-tensor hooks, such as activation checkpointing's, would run outside vmap"
 
 
-def vmapped_pass(job: Job, state: ModelState, rows: Sequence[int], sink: Sink) -> tuple[list[Use], Changes]:
+class Outcome(NamedTuple):
+    uses: list[Use]
+    changes: Changes
+    differentiable: bool
+
+
+def vmapped_pass(job: Job, state: ModelState, rows: Sequence[int], sink: Sink) -> Outcome:
     """Runs the forward pass under vmap, then ordinary autograd on the physical tensors."""
     uses: list[Use] = []
 
@@ -44,7 +50,7 @@ def vmapped_pass(job: Job, state: ModelState, rows: Sequence[int], sink: Sink) -
         if change.registered if is_activation(change) else was_read and holds_data(change):
             raise NeedsLoop(f"the forward pass writes a value to {change.name} that may depend on the sample")
     sink.end(losses.detach().reshape(len(rows)))
-    return uses, changes
+    return Outcome(uses, changes, losses.requires_grad)
 
 
 def _forward(
@@ -67,7 +73,7 @@ def _forward(
     return losses.expand(len(rows)) if dim is None else losses, mode.stand_ins, values.was_read
 
 
-def single_pass(job: Job, state: ModelState, row: int, sink: Sink, reason: str) -> tuple[list[Use], Changes]:
+def single_pass(job: Job, state: ModelState, row: int, sink: Sink, reason: str) -> Outcome:
     """Runs one sample as the contract spells it."""
     sample = job.samples.one(row)
     with Guard(state):
@@ -81,4 +87,4 @@ def single_pass(job: Job, state: ModelState, row: int, sink: Sink, reason: str) 
                 uses.append(Use(name, "loop", reason))
                 sink.add(name, grad.detach().to_dense()[None])
     sink.end(loss.detach().reshape(1))
-    return uses, state.take_changes(thorough=True)
+    return Outcome(uses, state.take_changes(thorough=True), loss.requires_grad)

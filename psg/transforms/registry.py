@@ -129,6 +129,8 @@ def register_vmap(op: Function) -> Callable[[_F], _F]:
             "Make a function of your own one with torch.library.custom_op or torch.overrides.wrap_torch_function."
         )
 
+    op = describe(op).function
+
     def register(function: _F) -> _F:
         if not callable(function):
             raise PsgTypeError(f"a rule must be a function, not {type(function).__name__}")

@@ -87,6 +87,13 @@ def operator_namespace(function: Any) -> str | None:
     return None
 
 
+def usual_spelling(function: Any, name: str) -> Any:
+    """The Python function for a `torch.ops.aten` operator, which is how exported models call it. Else `function`."""
+    if operator_namespace(function) != "aten":
+        return function
+    return getattr(torch._C._nn, name, None) or getattr(torch._C._VariableFunctions, name, function)
+
+
 def _aten_overloads(name: str) -> list[Any]:
     packet = None if name.startswith("__") else getattr(torch.ops.aten, name, None)
     if not isinstance(packet, torch._ops.OpOverloadPacket):

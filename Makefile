@@ -1,0 +1,33 @@
+# Every target sets up what it needs in .venv. All that it takes is Python 3.11 or later.
+PYTHON ?= python3
+VENV ?= .venv
+BIN = $(VENV)/bin
+# Keeps freed memory in the process. Otherwise page faults, not the contenders, decide the timings on a CPU.
+ALLOCATOR ?= glibc.malloc.mmap_max=0:glibc.malloc.trim_threshold=20000000000
+
+.PHONY: demo test lint bench selftest
+
+demo: $(VENV)/.demo
+	$(BIN)/python examples/demo.py
+
+test: $(VENV)/.dev
+	OMP_NUM_THREADS=1 $(BIN)/python -m pytest -q -n auto --maxprocesses 4 --dist loadfile $(ARGS)
+
+lint: $(VENV)/.dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+bench: $(VENV)/.dev
+	GLIBC_TUNABLES=$(ALLOCATOR) $(BIN)/python -m pytest -q bench $(ARGS)
+
+selftest: $(VENV)/.triton
+	$(BIN)/python -m psg selftest
+
+$(BIN)/python:
+	$(PYTHON) -m venv $(VENV)
+
+# A stamp file for each extra of pyproject.toml.
+$(VENV)/.%: pyproject.toml | $(BIN)/python
+	$(BIN)/python -m pip install --quiet --editable ".[$*]"
+	touch $@

@@ -1,0 +1,206 @@
+"""Every sample starts from the state at the call, which advances once or not at all."""
+
+import copy
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+import psg
+from tests.oracle import Net, assert_equal, check, loop, probe, probed, quietly
+
+
+def looped(model, sample):
+    return probed(model, sample) + 0 * sample[0].nonzero().numel()
+
+
+def split(model, sample):
+    return probed(model, sample) * (2 if sample[0].sum() > 0 else 3)
+
+
+rungs = pytest.mark.parametrize("loss_fn", [probed, split, looped])
+sizes = pytest.mark.parametrize(("size", "chunk_size"), [(1, None), (5, None), (5, 2)])
+
+
+def stateful(update):
+    def forward(self, x):
+        update(self, x)
+        return self.layer(x) * (1 + self.stat.sum())
+
+    model = Net(forward, layer=nn.Linear(4, 3), calls=0)
+    model.register_buffer("stat", torch.zeros(4))
+    model.register_buffer("large", torch.zeros(1 << 19))
+    return model.double()
+
+
+def inputs(size):
+    return (torch.randn(size, 4, dtype=torch.float64),)
+
+
+def assert_same_state(model, other):
+    torch.testing.assert_close(model.state_dict(), other.state_dict(), rtol=1e-12, atol=0)
+    assert getattr(model, "calls", None) == getattr(other, "calls", None)
+
+
+def clamp(self, x):
+    with torch.no_grad():
+        self.layer.weight.mul_(0.5)
+
+
+def count(self, x):
+    self.calls += 1
+    self.stat += self.calls
+
+
+ADVANCING = {
+    "counter": lambda: stateful(count),
+    "replaced buffer": lambda: stateful(lambda self, x: setattr(self, "stat", self.stat + 1)),
+    "large buffer": lambda: stateful(lambda self, x: self.large[:2].add_(1)),
+    "weight": lambda: stateful(clamp),
+    "weight's data": lambda: stateful(lambda self, x: self.layer.weight.data.mul_(0.5)),
+    "replaced data": lambda: stateful(lambda self, x: setattr(self.layer.weight, "data", self.layer.weight.data / 2)),
+    "spectral norm": lambda: nn.utils.parametrizations.spectral_norm(nn.Linear(4, 3)).double(),
+    "old spectral norm": lambda: nn.utils.spectral_norm(nn.Linear(4, 3)).double(),
+}
+
+
+@rungs
+@sizes
+@pytest.mark.parametrize("name", ADVANCING)
+def test_state_that_ignores_samples_advances_once(name, size, chunk_size, loss_fn):
+    def fresh():
+        torch.manual_seed(1)
+        return ADVANCING[name]()
+
+    model, (x,) = fresh(), inputs(size)
+    found = quietly(model, (x,), loss_fn, chunk_size=chunk_size)
+    for i in range(size):
+        reference = fresh()
+        assert_equal({key: grad[i : i + 1] for key, grad in found.items()}, loop(reference, (x[i : i + 1],), loss_fn))
+    assert_same_state(model, reference)
+
+
+def through_numpy(self, x):
+    self.layer.bias.detach().numpy()[0] = x.sum().item()
+
+
+LEAKING = {
+    "stat: in place": lambda self, x: self.stat.add_(x[0]),
+    "stat: replaced": lambda self, x: setattr(self, "stat", x[0] * 2),
+    "stat: item": lambda self, x: self.stat.fill_(x.sum().item()),
+    "stat: out": lambda self, x: torch.add(x[0], 1, out=self.stat),
+    "large: a slice": lambda self, x: self.large[:4].copy_(x[0]),
+    "layer.weight: in place": lambda self, x: self.layer.weight.data.add_(x),
+    "layer.weight: replaced": lambda self, x: setattr(self.layer.weight, "data", self.layer.weight.data + x),
+    "layer.bias: numpy": through_numpy,
+}
+
+
+@sizes
+@pytest.mark.parametrize("identical", [False, True])
+@pytest.mark.parametrize("name", LEAKING)
+def test_sample_data_written_into_the_model_is_refused(name, size, chunk_size, identical):
+    model, (x,) = stateful(LEAKING[name]), inputs(size)
+    before = copy.deepcopy(model)
+    with pytest.raises(psg.PsgError, match=f"writes to {name.partition(':')[0]}, .*sample data"):
+        psg.per_sample_grads(model, (x[:1].repeat(size, 1) if identical else x,), probed, chunk_size=chunk_size)
+    assert_same_state(model, before)
+
+
+@rungs
+@pytest.mark.parametrize(
+    ("layer", "words"),
+    [
+        (nn.BatchNorm1d(4), r"BatchNorm in module '1' \(BatchNorm1d\) uses batch statistics.*GroupNorm.*eval"),
+        (nn.BatchNorm1d(4, track_running_stats=False).eval(), "BatchNorm in module '1'"),
+        (nn.SyncBatchNorm(4), r"module '1' \(SyncBatchNorm\)"),
+        (Net(lambda self, x: F.batch_norm(x, None, None, training=True)), r"BatchNorm in module '1' \(Net\)"),
+        (nn.InstanceNorm1d(4, track_running_stats=True), "InstanceNorm in module '1'.*track_running_stats=False"),
+        (Net(lambda self, x: self.e(x.long() * 0), e=nn.Embedding(2, 3, max_norm=0.1)), "module '1.e'.*max_norm=None"),
+    ],
+)
+def test_layers_that_are_refused_by_name(layer, words, loss_fn):
+    model = nn.Sequential(nn.Linear(5, 5), layer)
+    before = copy.deepcopy(model)
+    with pytest.raises(psg.PsgError, match=words):
+        psg.per_sample_grads(model, (torch.randn(3, 4, 5),), loss_fn)
+    assert_same_state(model, before)
+
+
+def test_weight_standardisation_is_not_taken_for_batchnorm():
+    def forward(self, x):
+        return F.linear(x, F.batch_norm(self.w[None], None, None, training=True, momentum=0.0)[0])
+
+    check(Net(forward, w=nn.Parameter(torch.randn(3, 4))).double(), inputs(3), probed, "vmap")
+
+
+@rungs
+def test_attributes_keep_no_sample_data(loss_fn):
+    def remember(self, x):
+        self.calls += 1
+        self.history.append(x)
+        self.previous = x if self.previous is None else self.previous + x
+
+    model = stateful(remember)
+    model.history, model.previous = [], None
+    quietly(model, inputs(4), loss_fn)
+    assert (model.calls, model.history, model.previous) == (1, [], None)
+
+
+@rungs
+def test_everything_is_left_as_found_when_the_loss_raises(loss_fn):
+    def failing(model, sample):
+        model.zero_grad()
+        loss_fn(model, sample)
+        model.layer.register_forward_hook(print)
+        model.layer.bias.requires_grad_(False)
+        raise KeyboardInterrupt
+
+    model = stateful(lambda self, x: (count(self, x), clamp(self, x)))
+    before = copy.deepcopy(model)
+    model.layer.weight.grad = grad = torch.ones_like(model.layer.weight)
+    with pytest.raises(KeyboardInterrupt):
+        psg.per_sample_grads(model, inputs(3), failing)
+    assert_same_state(model, before)
+    assert model.layer.weight.grad is grad
+    assert model.layer.bias.requires_grad
+    assert not model.layer._forward_hooks
+    check(nn.Linear(4, 2).double(), inputs(2), probed, "rule")  # no vmap level or mode is left open
+
+
+@rungs
+def test_grad_is_neither_read_nor_written(loss_fn):
+    model = nn.Linear(4, 3).double()
+    model.weight.grad = torch.ones_like(model.weight)
+    check(model, inputs(3), loss_fn)
+    assert model.weight.grad.eq(1).all()
+    assert model.bias.grad is None
+
+
+def test_a_backward_pass_inside_the_loss_leaves_grad_alone():
+    def loss(model, sample):
+        probed(model, sample).backward()
+        return probed(model, sample)
+
+    model = nn.Linear(4, 3).double()
+    model.weight.grad = torch.ones_like(model.weight)
+    quietly(model, inputs(3), loss)
+    assert model.weight.grad.eq(1).all()
+    assert model.bias.grad is None
+
+
+@rungs
+def test_a_model_that_writes_to_its_input(loss_fn):
+    model, batch = Net(lambda self, x: self.a(x.add_(1)), a=nn.Linear(4, 3)).double(), inputs(4)
+    before = batch[0].clone()
+    check(model, batch, loss_fn)
+    assert torch.equal(batch[0], before)
+
+
+def test_explain_changes_nothing():
+    model = stateful(count)
+    before, batch, generator = copy.deepcopy(model), inputs(3), torch.get_rng_state()
+    psg.explain(model, batch, lambda model, sample: probe(F.dropout(model(*sample))))
+    assert_same_state(model, before)
+    assert torch.equal(torch.get_rng_state(), generator)
