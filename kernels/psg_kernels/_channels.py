@@ -21,7 +21,7 @@ class Plan(NamedTuple):
 @functools.lru_cache(maxsize=1024)
 def plan(arch: str, N: int, C: int, S: int, strides: tuple[int, ...]) -> Plan:
     """`strides` are the gradient's along N, C and S."""
-    swap = S < min(N, 16)
+    swap = min(N, 16) > S
     outer, inner, inner_stride = (S, N, strides[0]) if swap else (N, S, strides[2])
     contiguous = inner > 1 and inner_stride == 1
     if arch == "interpreter":

@@ -35,21 +35,22 @@ class Tile(NamedTuple):
 # The largest tile for each kind of operand. fp32 has smaller ones: it takes twice the shared memory and, without
 # tensor cores, holds its operands in registers.
 MATMUL_TILES = {
-    "sm_80": {"half": Tile(128, 128, 32, 4, 4), "tf32": Tile(128, 128, 32, 8, 3), "ieee": Tile(64, 128, 16, 4, 3)},
-    "sm_86": {"half": Tile(128, 128, 32, 4, 3), "tf32": Tile(64, 128, 32, 4, 3), "ieee": Tile(64, 128, 16, 4, 3)},
+    "sm_80": {"half": Tile(128, 128, 64, 8, 3), "tf32": Tile(128, 128, 32, 8, 3), "ieee": Tile(64, 128, 16, 4, 3)},
+    "sm_86": {"half": Tile(128, 128, 32, 8, 3), "tf32": Tile(64, 128, 32, 4, 3), "ieee": Tile(64, 128, 16, 4, 3)},
     "sm_90": {"half": Tile(128, 128, 64, 8, 3), "tf32": Tile(128, 128, 32, 8, 3), "ieee": Tile(64, 128, 16, 4, 3)},
     "sm_100": {"half": Tile(128, 128, 64, 8, 3), "tf32": Tile(128, 128, 32, 8, 3), "ieee": Tile(64, 128, 16, 4, 3)},
     "gfx942": {"half": Tile(128, 128, 32, 4, 2), "ieee": Tile(64, 128, 16, 4, 2)},
     "interpreter": {"half": Tile(512, 512, 512, 4, 1), "ieee": Tile(512, 512, 512, 4, 1)},
 }
 
-# Gathering patches takes an address and a mask for each element, so a convolution's tiles are shallower.
+# Gathering patches takes an address and a mask for each element, so a convolution's tiles are shallower. Where
+# the stages differ between architectures, the common number spills.
 _NVIDIA_CONV = {"half": Tile(128, 128, 32, 8, 3), "tf32": Tile(128, 64, 32, 8, 3), "ieee": Tile(128, 64, 16, 8, 3)}
 CONV_TILES = {
-    "sm_80": _NVIDIA_CONV,
-    "sm_86": _NVIDIA_CONV,
+    "sm_80": _NVIDIA_CONV | {"half": Tile(128, 128, 32, 8, 4)},
+    "sm_86": _NVIDIA_CONV | {"half": Tile(128, 128, 32, 8, 4)},
     "sm_90": _NVIDIA_CONV,
-    "sm_100": _NVIDIA_CONV,
+    "sm_100": _NVIDIA_CONV | {"ieee": Tile(128, 64, 16, 8, 2)},
     "gfx942": {"half": Tile(128, 64, 32, 4, 2), "ieee": Tile(128, 64, 16, 4, 2)},
     "interpreter": MATMUL_TILES["interpreter"],
 }

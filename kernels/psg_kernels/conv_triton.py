@@ -44,6 +44,8 @@ def weight_grads(
         if not accumulate:
             out.zero_()
         return
+    if max(x.shape[3:]) >= 2**31:
+        raise ValueError(f"the conv kernels need spatial axes shorter than 2**31, but x has {tuple(x.shape[3:])}")
     fp32_precision = torch.backends.cudnn.conv.fp32_precision
     B, N, c_out, *g_sizes = g.shape
     c_in, filter_sizes, pixels = out.shape[2], tuple(out.shape[3:]), math.prod(g_sizes)
@@ -62,9 +64,15 @@ def weight_grads(
     else:
         kernel = implicit_gemm_kernel
         # Columns can follow x's memory or out's. A long reduction mostly loads, and a short one mostly stores.
-        channels_first = not (channels_last and (out.stride(2) == 1 or N * pixels >= 128))
+        taps_vary_fastest = not (channels_last and (out.stride(2) == 1 or N * pixels >= 128))
         kind = _launch.operand_kind(arch, g.dtype, fp32_precision)
-        tiles, options = _plan_gemm(arch, kind, c_out // groups, c_in, groups, math.prod(filter_sizes), channels_first)
+        tiles, options = _plan_gemm(
+            arch, kind, c_out // groups, c_in, groups, math.prod(filter_sizes), taps_vary_fastest
+        )
+        if flat:
+            g = g.view(B, N, c_out, pixels)
+        # A wide load needs a mask that is known to be the same across it.
+        options = options | {"PIXEL_UNIT": math.gcd(pixels, 8) if flat and g.stride(3) == 1 else 1}
     parts, steps = _launch.split(N * cdiv(pixels, options["BLOCK_O"]), tiles)
     written = _launch.destination(out, parts)
     launch(
@@ -83,8 +91,6 @@ def weight_grads(
         STRIDE=tuple(stride),
         PADDING=tuple(padding),
         DILATION=tuple(dilation),
-        G_IS_FLAT=flat,
-        PIXEL_UNIT=math.gcd(pixels, 8) if flat and g.stride(-1) == 1 else 1,
         ACCUMULATE=accumulate and parts == 1,
         **options,
     )
@@ -104,16 +110,19 @@ def _strides_nest(sizes: Sequence[int], strides: Sequence[int]) -> bool:
 
 @functools.lru_cache(maxsize=1024)
 def _plan_gemm(
-    arch: str, kind: str, c_out: int, c_in: int, groups: int, taps: int, channels_first: bool
+    arch: str, kind: str, c_out: int, c_in: int, groups: int, taps: int, taps_vary_fastest: bool
 ) -> tuple[int, dict[str, Any]]:
     tile = _launch.CONV_TILES[arch][kind]
+    if taps_vary_fastest and arch != "interpreter":
+        # Loads are then of single elements, each with an address of its own, and more columns would spill.
+        tile = tile._replace(columns=64)
     block_m, block_j = fit(c_out, tile.rows, 16), fit(c_in * taps, tile.columns, 16)
     options = {
         "GROUPS": groups,
         "C_OUT": c_out,
         "C_IN": c_in,
         "TAPS": taps,
-        "TAPS_VARY_FASTEST": channels_first,
+        "TAPS_VARY_FASTEST": taps_vary_fastest,
         "BLOCK_M": block_m,
         "BLOCK_J": block_j,
         "BLOCK_O": tile.depth,
@@ -129,27 +138,28 @@ def _plan_gemm(
 def _plan_depthwise(arch: str, c_out: int, groups: int, taps: int, channels_last: bool) -> tuple[int, dict[str, Any]]:
     if arch == "interpreter":
         block_c, block_o = fit(c_out, 256), 512
-    elif channels_last:
-        block_c = fit(c_out, 32)
-        block_o = 1024 // block_c if c_out % 8 == 0 and c_out == groups else 512 // block_c
     else:
-        block_c = fit(c_out, 16)
+        # Four values a thread for each tap: eight spill.
+        block_c = fit(c_out, 32 if channels_last else 16)
         block_o = 512 // block_c
-    tap_blocks = cdiv(taps, _MAX_TAPS)
+    # An even share of the taps wastes no work: 7 of 49, 5 of 25.
+    even = [n for n in range(5, _MAX_TAPS + 1) if taps % n == 0]
+    block_k = even[-1] if even else cdiv(taps, cdiv(taps, _MAX_TAPS))
     options = {
         "C_OUT": c_out,
         "MULTIPLIER": c_out // groups,
         "TAPS": taps,
         "BLOCK_C": block_c,
-        "BLOCK_K": cdiv(taps, tap_blocks),
+        "BLOCK_K": block_k,
         "BLOCK_O": block_o,
+        "num_warps": 2 if arch == "gfx942" else 4,  # 128 threads
     }
-    return cdiv(c_out, block_c) * tap_blocks, options
+    return cdiv(c_out, block_c) * cdiv(taps, block_k), options
 
 
 @triton.jit
 def _spatial_offset(index: tl.tensor, sizes: tl.tuple, strides: tl.tuple) -> tl.tensor:
-    """The offset of a flat index over `sizes`. `strides` are a whole tensor's, whose axis 3 is the first spatial one."""
+    """The offset of a flat index over `sizes`, which are the axes from 3 on of a tensor with `strides`."""
     offset = tl.full((), 0, tl.int64)
     for axis in tl.static_range(len(strides) - 4, 0, -1):
         offset = offset + index % sizes[axis] * strides[3 + axis]
@@ -208,9 +218,8 @@ def implicit_gemm_kernel(
     STRIDE: tl.constexpr,
     PADDING: tl.constexpr,
     DILATION: tl.constexpr,
-    G_IS_FLAT: tl.constexpr,
-    PIXEL_UNIT: tl.constexpr,
     ACCUMULATE: tl.constexpr,
+    PIXEL_UNIT: tl.constexpr,
     GROUPS: tl.constexpr,
     C_OUT: tl.constexpr,
     C_IN: tl.constexpr,
@@ -227,13 +236,13 @@ def implicit_gemm_kernel(
     tiles_m, tiles_j = (C_OUT + BLOCK_M - 1) // BLOCK_M, (C_IN * TAPS + BLOCK_J - 1) // BLOCK_J
     block, tile = tl.program_id(0) // (tiles_m * tiles_j), tl.program_id(0) % (tiles_m * tiles_j)
     part, group = block // GROUPS, block % GROUPS
-    m = tile // tiles_j * BLOCK_M + tl.arange(0, BLOCK_M)[:, None]
+    m = tile // tiles_j * BLOCK_M + tl.arange(0, BLOCK_M)
     j = tile % tiles_j * BLOCK_J + tl.arange(0, BLOCK_J)
     if TAPS_VARY_FASTEST:
         ci, tap = j // TAPS, j % TAPS
     else:
         ci, tap = j % C_IN, j // C_IN
-    is_column = j < C_IN * TAPS
+    is_row, is_column = m < C_OUT, j < C_IN * TAPS
     pixels = pixels // PIXEL_UNIT * PIXEL_UNIT
     steps_per_image = (pixels - 1) // BLOCK_O + 1
 
@@ -242,21 +251,26 @@ def implicit_gemm_kernel(
     total = tl.full((BLOCK_M, BLOCK_J), 0.0, tl.float32)
     for offset in range(steps):
         step = part % parts * steps + offset
-        n, pixel = step // steps_per_image, step % steps_per_image * BLOCK_O + tl.arange(0, BLOCK_O)[None, :]
+        n, pixel = step // steps_per_image, step % steps_per_image * BLOCK_O + tl.arange(0, BLOCK_O)
         is_pixel = pixel < tl.where(n < N, pixels, 0)
-        g_offset = pixel * g_strides[len(g_strides) - 1] if G_IS_FLAT else _spatial_offset(pixel, g_sizes, g_strides)
-        g_tile = tl.load(g + (n * g_strides[1] + g_offset), (m < C_OUT) & is_pixel, other=0.0)
+        g_offset = n * g_strides[1] + _spatial_offset(pixel, g_sizes, g_strides)
+        if len(g_strides) == 4:
+            # Tiles of one shape and order share a thread layout, and g's wide loads would scatter the gather of x.
+            mask = is_pixel[:, None] & is_row[None, :]
+            g_tile = tl.trans(tl.load(g[None, :] + g_offset[:, None], mask, other=0.0))
+        else:
+            g_tile = tl.load(g[:, None] + g_offset[None, :], is_row[:, None] & is_pixel[None, :], other=0.0)
         # Pixels are the last axis, along which the compiler lays out threads unless it sees contiguous channels.
         pixel_offset, tap_offset, inside = _locate(
-            pixel, tap[:, None], g_sizes, x_sizes, x_strides, FILTER, STRIDE, PADDING, DILATION
+            pixel[None, :], tap[:, None], g_sizes, x_sizes, x_strides, FILTER, STRIDE, PADDING, DILATION
         )
         patches = x + tap_offset + (n * x_strides[1] + pixel_offset)
-        x_tile = tl.load(patches, inside & is_column[:, None] & is_pixel, other=0.0)
+        x_tile = tl.load(patches, inside & is_column[:, None] & is_pixel[None, :], other=0.0)
         total = dot(g_tile, tl.trans(x_tile), total, PRECISION)
 
     out += part * out_strides[0] + (group * C_OUT + m) * out_strides[1]
     column_offset = ci * out_strides[2] + _spatial_offset(tap, FILTER, out_strides)
-    write(out + column_offset[None, :], total, (m < C_OUT) & is_column[None, :], ACCUMULATE)
+    write(out[:, None] + column_offset[None, :], total, is_row[:, None] & is_column[None, :], ACCUMULATE)
 
 
 @triton.jit(do_not_specialize=["N", "pixels", "parts", "steps"])
@@ -280,8 +294,6 @@ def depthwise_kernel(
     STRIDE: tl.constexpr,
     PADDING: tl.constexpr,
     DILATION: tl.constexpr,
-    G_IS_FLAT: tl.constexpr,
-    PIXEL_UNIT: tl.constexpr,
     ACCUMULATE: tl.constexpr,
     C_OUT: tl.constexpr,
     MULTIPLIER: tl.constexpr,

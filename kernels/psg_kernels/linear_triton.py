@@ -1,6 +1,7 @@
 """Triton kernels for the per-sample gradients of linear layers, and of biases."""
 
 import functools
+import math
 from typing import Any
 
 import torch
@@ -30,7 +31,8 @@ def outer_at(fp32_precision: str, g: Tensor, a: Tensor, out: Tensor, *, accumula
         tiles, options = _plan_rank_one(arch, p, d)
         launch(rank_one_kernel, B * tiles, *operand(g), *operand(a), *operand(out), ACCUMULATE=accumulate, **options)
         return
-    tiles, parts, options = _plan_outer(arch, _launch.operand_kind(arch, g.dtype, fp32_precision), T, p, d)
+    kind = _launch.operand_kind(arch, g.dtype, fp32_precision)
+    tiles, parts, options = _plan_outer(arch, kind, T, p, d, g.stride(1) == 1 or a.stride(1) == 1)
     written = _launch.destination(out, parts)
     operands = (*operand(g), *operand(a), *operand(written))
     launch(outer_kernel, B * parts * tiles, *operands, ACCUMULATE=accumulate and parts == 1, **options)
@@ -60,11 +62,15 @@ def _plan_rank_one(arch: str, p: int, d: int) -> tuple[int, dict[str, Any]]:
 
 
 @functools.lru_cache(maxsize=1024)
-def _plan_outer(arch: str, kind: str, T: int, p: int, d: int) -> tuple[int, int, dict[str, Any]]:
+def _plan_outer(arch: str, kind: str, T: int, p: int, d: int, t_is_contiguous: bool) -> tuple[int, int, dict[str, Any]]:
     tile = _launch.MATMUL_TILES[arch][kind]
     block_p, block_d = fit(p, tile.rows, 16), fit(d, tile.columns, 16)
     # Two depths only, so that sequences of every length share a few compiled kernels.
     block_t = 16 if T <= 16 else tile.depth
+    odd_rows = T % 2 if t_is_contiguous else p % 2 or d % 2
+    if odd_rows and arch != "interpreter":
+        # Such rows (a vocabulary of 50257) are loaded element by element into registers, and a deep tile would spill.
+        block_t = min(block_t, 32)
     tiles = cdiv(p, block_p) * cdiv(d, block_d)
     parts, steps = _launch.split(cdiv(T, block_t), tiles)
     options = {
@@ -73,6 +79,8 @@ def _plan_outer(arch: str, kind: str, T: int, p: int, d: int) -> tuple[int, int,
         "steps": _launch.loop_bound(steps),
         "P": p,
         "D": d,
+        # A wide load needs a mask that is known to be the same across it.
+        "T_UNIT": math.gcd(T, 8) if t_is_contiguous else 1,
         "BLOCK_P": block_p,
         "BLOCK_D": block_d,
         "BLOCK_T": block_t,
@@ -83,7 +91,7 @@ def _plan_outer(arch: str, kind: str, T: int, p: int, d: int) -> tuple[int, int,
     return tiles, parts, options
 
 
-@triton.jit(do_not_specialize=["parts", "steps"])
+@triton.jit(do_not_specialize=["T", "parts", "steps"])
 def outer_kernel(
     g: tl.tensor,
     g_codes: tl.tuple,
@@ -99,6 +107,7 @@ def outer_kernel(
     steps: tl.tensor,
     P: tl.constexpr,
     D: tl.constexpr,
+    T_UNIT: tl.constexpr,
     BLOCK_P: tl.constexpr,
     BLOCK_D: tl.constexpr,
     BLOCK_T: tl.constexpr,
@@ -123,7 +132,7 @@ def outer_kernel(
     g += b * g_b + start * g_t
     a += b * a_b + start * a_t
     g_offsets, a_offsets = p * g_p + t[None, :] * g_t, t[:, None] * a_t + d * a_d
-    remaining = (T - start).to(T.dtype)
+    remaining = (T // T_UNIT * T_UNIT - start).to(T.dtype)
     total = tl.full((BLOCK_P, BLOCK_D), 0.0, tl.float32)
     for _ in range(steps):
         g_tile = tl.load(g + g_offsets, (p < P) & (t[None, :] < remaining), other=0.0)

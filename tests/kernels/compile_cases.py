@@ -1,0 +1,90 @@
+"""Launches at the sizes of real models, on meta tensors, and what their compiled code must contain."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import torch
+
+from psg_kernels import conv_triton, embedding_triton, linear_triton, norm_triton
+
+BF16, FP16, FP32 = torch.bfloat16, torch.float16, torch.float32
+
+
+class Case(NamedTuple):
+    run: Callable[[int], None]  # of the batch size
+    precision: str = "ieee"  # torch's setting for fp32
+    tensor_cores: bool = False
+    wide_loads: bool = True  # some loads are of 16 bytes
+    wide_stores: bool = False  # some stores are
+    narrow_loads: bool = False  # some may be of 2 bytes
+
+
+def meta(*shape, dtype, channels_last=False):
+    axes = list(range(len(shape)))
+    order = [0, 1, *axes[3:], 2] if channels_last else axes
+    return torch.empty_permuted(shape, order, dtype=dtype, device="meta")
+
+
+def outer(T, p, d, dtype, out_dtype=FP32, accumulate=False, time_first=False):
+    def run(B):
+        g, a = (
+            meta(T, B, n, dtype=dtype).transpose(0, 1) if time_first else meta(B, T, n, dtype=dtype) for n in (p, d)
+        )
+        linear_triton.outer(g, a, meta(B, p, d, dtype=out_dtype), accumulate=accumulate)
+
+    return run
+
+
+def channel_sum(N, C, S, dtype):
+    return lambda B: linear_triton.channel_sum(meta(B, N, C, S, dtype=dtype), meta(B, C, dtype=FP32), accumulate=False)
+
+
+def conv(c_in, c_out, sizes, k, dtype, stride=1, groups=1, channels_last=False):
+    def run(B):
+        rank = len(sizes)
+        x = meta(B, 1, c_in, *sizes, dtype=dtype, channels_last=channels_last)
+        g = meta(B, 1, c_out, *(n // stride for n in sizes), dtype=dtype, channels_last=channels_last)
+        out = meta(B, c_out, c_in // groups, *[k] * rank, dtype=FP32)
+        geometry = {"stride": (stride,) * rank, "padding": (k // 2,) * rank, "dilation": (1,) * rank}
+        conv_triton.weight_grads(g, x, out, groups=groups, accumulate=False, **geometry)
+
+    return run
+
+
+def norm(N, C, S, G, dtype, centred=True, channels_last=False):
+    def run(B):
+        x = meta(B, N, C, S, dtype=dtype, channels_last=channels_last)
+        rstd, out = meta(B, N, G, dtype=FP32), meta(B, C, dtype=FP32)
+        norm_triton.affine_grads(x, x, rstd if centred else None, rstd, out, out)
+
+    return run
+
+
+def embedding(T, V, d, dtype, accumulate):
+    def run(B):
+        ids, g, out = meta(B, T, dtype=torch.int64), meta(B, T, d, dtype=dtype), meta(B, V, d, dtype=dtype)
+        embedding_triton.scatter_rows(ids, g, out, padding_idx=0, accumulate=accumulate)
+
+    return run
+
+
+CASES = {
+    "linear_bf16": Case(outer(1024, 3072, 768, BF16, accumulate=True), tensor_cores=True, wide_stores=True),
+    "linear_tf32": Case(outer(197, 768, 768, FP32), "tf32", tensor_cores=True),
+    "linear_fp32": Case(outer(197, 768, 768, FP32)),
+    "lora": Case(outer(2048, 4096, 8, FP16, FP16, time_first=True), tensor_cores=True),
+    "vocabulary": Case(outer(1024, 50257, 768, BF16), tensor_cores=True, narrow_loads=True),
+    "mlp": Case(outer(1, 512, 784, FP32), wide_loads=False, wide_stores=True),
+    "linear_bias": Case(channel_sum(1024, 3072, 1, BF16)),
+    "conv_bias": Case(channel_sum(1, 64, 56 * 56, FP16)),
+    "conv_bf16": Case(conv(128, 128, (28, 28), 3, BF16), tensor_cores=True, narrow_loads=True),
+    "conv_channels_last": Case(conv(128, 256, (28, 28), 3, FP16, stride=2, channels_last=True), tensor_cores=True),
+    "conv_pointwise": Case(conv(512, 128, (28, 28), 1, BF16), tensor_cores=True),
+    "conv_stem_tf32": Case(conv(3, 64, (224, 224), 7, FP32, stride=2), "tf32", tensor_cores=True),
+    "conv_3d_groups_fp32": Case(conv(64, 256, (8, 28, 28), 3, FP32, groups=2)),
+    "depthwise": Case(conv(144, 144, (56, 56), 3, BF16, groups=144), wide_loads=False, narrow_loads=True),
+    "depthwise_channels_last": Case(conv(96, 96, (56, 56), 7, FP32, groups=96, channels_last=True)),
+    "layer_norm": Case(norm(1024, 768, 1, 1, BF16)),
+    "group_norm": Case(norm(1, 256, 56 * 56, 32, FP32)),
+    "embedding": Case(embedding(1024, 50257, 768, BF16, accumulate=True)),
+}

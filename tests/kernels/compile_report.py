@@ -1,0 +1,120 @@
+"""Compiles, with no GPU, what the launchers would launch, and prints a line of JSON for each case.
+
+    python -m tests.kernels.compile_report sm_90:linear_bf16 gfx942:layer_norm ...
+
+TRITON_INTERPRET must be unset. This uses Triton's private API.
+"""
+
+import contextlib
+import json
+import re
+import subprocess
+import sys
+import tempfile
+from types import SimpleNamespace
+from unittest import mock
+
+import torch
+import triton
+from triton.backends.compiler import GPUTarget
+from triton.runtime import JITFunction, driver
+
+from tests.kernels.compile_cases import CASES
+from tests.kernels.harness import tiles_of
+
+# The first is compiled. The others differ in all that Triton specialises on, and pass a grid's limit of 65535.
+BATCH_SIZES = [2, 1, 3, 16, 70001]
+
+NVIDIA_INSTRUCTIONS = {
+    "tensor_cores": r"\b(?:mma\.sync|wgmma\.mma_async|tcgen05\.mma)",
+    "wgmma": r"\bwgmma\.mma_async",
+    "wide_loads": r"ld\.global\S*\.(?:v4\.b32|v2\.b64|v8\.b32)|cp\.async\.c[ag]\S* [^;]*\], (?:0x10|16)\b",
+    "wide_stores": r"st\.global\S*\.(?:v4\.b32|v2\.b64|v8\.b32)",
+    "narrow_loads": r"ld\.global\.b16",
+    "atomics": r"\b(?:atom|red)\.global",
+}
+AMD_INSTRUCTIONS = {
+    "tensor_cores": r"v_mfma",
+    "wide_loads": r"_load_dwordx4 v",
+    "wide_stores": r"_store_dwordx4",
+    "narrow_loads": r"_load_(?:ushort|short)",
+    "atomics": r"_atomic_",
+}
+
+
+@contextlib.contextmanager
+def compile_only(arch):
+    """Makes every launch compile for `arch` instead of running. Yields a list of (compiled kernel, grid)."""
+    target = GPUTarget("hip", arch, 64) if arch.startswith("gfx") else GPUTarget("cuda", int(arch[3:]), 32)
+    # Triton keeps a target for each device, so each architecture poses as a device of its own.
+    fake = SimpleNamespace(
+        get_current_target=lambda: target, get_current_device=lambda: arch, get_current_stream=lambda device: 0
+    )
+    launches, run = [], JITFunction.run
+
+    def compile_instead(kernel, *args, grid, warmup, **kwargs):
+        launches.append((run(kernel, *args, grid=grid, warmup=True, **kwargs), grid))
+
+    with (
+        mock.patch.object(driver, "_active", fake),
+        mock.patch.object(JITFunction, "run", compile_instead),
+        # Buffer instructions make Triton's AMD backend compile once more for tensors above 2 GB, whatever the kernel.
+        mock.patch("triton.backends.amd.compiler.HIPBackend.is_within_2gb", return_value=True),
+        # Plain torch, whose arithmetic on meta tensors takes seconds to import.
+        mock.patch("psg_kernels._launch.combine"),
+        tiles_of(arch),
+    ):
+        yield launches
+
+
+def racy(kernel):
+    """Whether a wgmma that is left in flight reads from a ring of fewer buffers than the loop has stages."""
+    ir = kernel.asm["ttgir"]
+    buffers = {v: int(n) for v, n in re.findall(r"(%\w+) = ttg.local_alloc : \(\) -> !ttg.memdesc<(\d+)x\d+x\d+x", ir)}
+    for view, base in re.findall(r"(%\w+) = ttg.memdesc_\w+ (%\w+)", ir):
+        if base in buffers:
+            buffers[view] = buffers[base]
+    operands = [v for pair in re.findall(r"ttng.warp_group_dot (%\w+), (%\w+)", ir) for v in pair]
+    too_few = any(buffers[v] < kernel.metadata.num_stages for v in operands if v in buffers)
+    return too_few and bool(re.search(r"pendings = [1-9]", ir))
+
+
+def machine_code_facts(kernel):
+    if "amdgcn" in kernel.asm:
+        code, instructions = kernel.asm["amdgcn"], AMD_INSTRUCTIONS
+        fields = {"registers": r"\.vgpr_count:\s+(\d+)", "spills": r"\.vgpr_spill_count:\s+(\d+)"}
+    else:
+        with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
+            file.write(kernel.asm["cubin"])
+            file.flush()
+            usage = subprocess.check_output([triton.knobs.nvidia.cuobjdump.path, "-res-usage", file.name], text=True)
+        # Instructions are read from the PTX, because disassembling takes as long as compiling.
+        code, instructions = usage + kernel.asm["ptx"], NVIDIA_INSTRUCTIONS
+        fields = {"registers": r"REG:(\d+)", "spills": r"STACK:(\d+)"}
+    facts = {name: int(re.search(pattern, code)[1]) for name, pattern in fields.items()}
+    return facts | {name: len(re.findall(pattern, code)) for name, pattern in instructions.items()}
+
+
+def report(arch, name):
+    case = CASES[name]
+    torch.backends.cuda.matmul.fp32_precision = torch.backends.cudnn.conv.fp32_precision = case.precision
+    with compile_only(arch) as launches:
+        for B in BATCH_SIZES:
+            case.run(B)
+    kernel = launches[0][0]
+    return {
+        "arch": arch,
+        "case": name,
+        "kernel": kernel.name,
+        "variants": len({compiled.hash for compiled, _ in launches}),
+        "grids": [grid for _, grid in launches],
+        "shared": kernel.metadata.shared,
+        "racy": racy(kernel),
+        "tf32": "inputPrecision = tf32" in kernel.asm["ttir"],
+        **machine_code_facts(kernel),
+    }
+
+
+if __name__ == "__main__":
+    for target in sys.argv[1:]:
+        print(json.dumps(report(*target.split(":"))), flush=True)
