@@ -18,7 +18,7 @@ def unpack_strides(codes: tl.tuple, UNITS: tl.constexpr) -> tl.tuple:
     strides = ()
     for axis in tl.static_range(len(codes)):
         stride = tl.full((), 1, tl.int64) if UNITS[axis] == 0 else ((codes[axis] - 3) >> 1).to(tl.int64) * UNITS[axis]
-        strides = strides + (stride,)  # noqa: RUF005 (Triton cannot compile a starred tuple)
+        strides = strides + (stride,)  # type: ignore[assignment]  # noqa: RUF005
     return strides
 
 

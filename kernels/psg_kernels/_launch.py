@@ -44,13 +44,13 @@ MATMUL_TILES = {
 }
 
 # Gathering patches takes an address and a mask for each element, so a convolution's tiles are shallower. Where
-# the stages differ between architectures, the common number spills.
-_NVIDIA_CONV = {"half": Tile(128, 128, 32, 8, 3), "tf32": Tile(128, 64, 32, 8, 3), "ieee": Tile(128, 64, 16, 8, 3)}
+# an architecture has a tile of its own, the common one spills under some Triton release.
+_NVIDIA_CONV = {"half": Tile(128, 128, 32, 8, 3), "tf32": Tile(128, 64, 32, 8, 3), "ieee": Tile(128, 64, 16, 8, 2)}
 CONV_TILES = {
     "sm_80": _NVIDIA_CONV | {"half": Tile(128, 128, 32, 8, 4)},
     "sm_86": _NVIDIA_CONV | {"half": Tile(128, 128, 32, 8, 4)},
-    "sm_90": _NVIDIA_CONV,
-    "sm_100": _NVIDIA_CONV | {"ieee": Tile(128, 64, 16, 8, 2)},
+    "sm_90": _NVIDIA_CONV | {"ieee": Tile(64, 64, 16, 8, 3)},
+    "sm_100": _NVIDIA_CONV,
     "gfx942": {"half": Tile(128, 64, 32, 4, 2), "ieee": Tile(128, 64, 16, 4, 2)},
     "interpreter": MATMUL_TILES["interpreter"],
 }

@@ -46,7 +46,7 @@ def weight_grads(
         return
     if max(x.shape[3:]) >= 2**31:
         raise ValueError(f"the conv kernels need spatial axes shorter than 2**31, but x has {tuple(x.shape[3:])}")
-    fp32_precision = torch.backends.cudnn.conv.fp32_precision
+    fp32_precision = torch.backends.cudnn.conv.fp32_precision  # type: ignore[attr-defined]
     B, N, c_out, *g_sizes = g.shape
     c_in, filter_sizes, pixels = out.shape[2], tuple(out.shape[3:]), math.prod(g_sizes)
     flat = _is_flat(g)
@@ -325,7 +325,7 @@ def depthwise_kernel(
                 pixel, first_tap + k, g_sizes, x_sizes, x_strides, FILTER, STRIDE, PADDING, DILATION
             )
             x_tile = widen(tl.load(x + (n * x_strides[1] + pixel_offset) + tap_offset, mask & inside, other=0.0))
-            updated = updated + (totals[k] + g_tile * x_tile,)  # noqa: RUF005
+            updated = updated + (totals[k] + g_tile * x_tile,)  # type: ignore[assignment]  # noqa: RUF005
         totals = updated
 
     out += part * out_strides[0] + c * out_strides[1]
