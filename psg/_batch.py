@@ -2,6 +2,7 @@
 
 import copy
 import dataclasses
+import itertools
 import numbers
 from collections import UserDict
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -125,7 +126,7 @@ class Batch:
             if len(node) == self.size and not isinstance(node, set | frozenset):
                 inside = {"items": np.empty(self.size)}
             else:
-                inside["items"] = list(node)[: self.size + 1]
+                inside["items"] = list(itertools.islice(node, 64))
         for _, array in _find(inside, path, _is_array):
             if array.shape[:1] == (self.size,):
                 raise PsgTypeError(

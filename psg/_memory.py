@@ -1,13 +1,35 @@
-"""How much memory a device has left."""
+"""Memory for results: how much a device has left, and how to get it quickly."""
 
 import contextlib
+import ctypes
+import functools
+import mmap
 import os
 import re
 from pathlib import Path
 
 import torch
+from torch import Tensor
 
 _CGROUP_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
+_HUGE_PAGE = 1 << 21
+_MADV_HUGEPAGE: int | None = getattr(mmap, "MADV_HUGEPAGE", None)  # Linux only
+
+
+def allocate(shape: tuple[int, ...], like: Tensor) -> Tensor:
+    """An uninitialised tensor that is about to be written whole."""
+    tensor = torch.empty(shape, dtype=like.dtype, device=like.device)
+    if tensor.is_cpu and tensor.nbytes >= 2 * _HUGE_PAGE and _MADV_HUGEPAGE is not None:
+        # Filling fresh memory is mostly page faults, and huge pages take 512 times fewer. It is only advice.
+        start = -(-tensor.data_ptr() // _HUGE_PAGE) * _HUGE_PAGE
+        length = (tensor.data_ptr() + tensor.nbytes - start) // _HUGE_PAGE * _HUGE_PAGE
+        _libc().madvise(ctypes.c_void_p(start), ctypes.c_size_t(length), _MADV_HUGEPAGE)
+    return tensor
+
+
+@functools.cache
+def _libc() -> ctypes.CDLL:
+    return ctypes.CDLL(None)
 
 
 def available_bytes(device: torch.device) -> int | None:

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from psg import _call, _out
+from psg import _call, _memory, _out
 from psg._loss import LossFn
 from psg.factors._backend import Backend
 from psg.factors._base import write
@@ -112,6 +112,5 @@ class _Materialiser:
     def _target(self, name: str) -> Tensor:
         if name not in self._result:
             parameter = self._job.parameters[name]
-            shape = (self._job.samples.size, *parameter.shape)
-            self._result[name] = torch.empty(shape, dtype=parameter.dtype, device=parameter.device)
+            self._result[name] = _memory.allocate((self._job.samples.size, *parameter.shape), parameter)
         return self._result[name]

@@ -53,4 +53,4 @@ def test_every_public_name_is_documented():
 def test_the_demo():
     result = subprocess.run([sys.executable, ROOT / "examples/demo.py"], capture_output=True, text=True, check=False)
     assert result.returncode == 0, result.stdout + result.stderr
-    assert "faster" in result.stdout
+    assert "a speed-up of" in result.stdout

@@ -1,5 +1,6 @@
 """What happens where vmap alone would fail, or would be silently wrong."""
 
+import functools
 import random
 import warnings
 
@@ -224,6 +225,49 @@ def test_randomness_is_per_sample_and_unbiased(name):
     pairs = torch.stack([quietly(model, torch.zeros(2, dtype=torch.long))["w"] for _ in range(400)])
     assert pairs.mean().item() == pytest.approx(0.25, abs=0.05)
     assert (pairs[:, 0] != pairs[:, 1]).float().mean().item() == pytest.approx(2 * 0.25 * 0.75, abs=0.08)
+
+
+def forked(h, x):
+    with torch.random.fork_rng([]):
+        torch.manual_seed(3)
+        return F.dropout1d(h[..., None])[..., 0] + h
+
+
+def reseeded(h, x):
+    torch.manual_seed(3)
+    return h * torch.rand(4)
+
+
+@pytest.mark.parametrize(
+    "function", [forked, reseeded, lambda h, x: h * torch.rand(4, generator=torch.Generator().manual_seed(3))]
+)
+def test_a_loss_that_seeds_its_own_randomness(function):
+    model, batch = around(function)
+    torch.manual_seed(3)  # the hard case: seeding again seems to change nothing
+    check(model, batch, probed, "loop")
+
+
+def test_seeding_before_the_call_repeats_it_on_the_rules():
+    model, batch = around(lambda h, x: F.dropout(h))
+    results = []
+    for _ in range(2):
+        torch.manual_seed(3)
+        results.append(psg.per_sample_grads(model, batch, probed))
+    torch.testing.assert_close(*results, rtol=0, atol=0)
+
+
+def test_a_model_without_randomness_leaves_the_generator_alone():
+    model, batch = around(lambda h, x: h)
+    state = torch.manual_seed(3).get_state()
+    psg.per_sample_grads(model, batch, probed)
+    assert torch.equal(torch.get_rng_state(), state)
+
+
+def test_a_view_of_a_parameter_cached_by_an_earlier_pass_is_refused():
+    transposed = functools.cache(lambda model: model.w.T)
+    model = Net(lambda self, x: x @ transposed(self), w=parameter(4, 4))
+    with pytest.raises(psg.PsgError, match="cached outside the model's attributes"):
+        psg.per_sample_grads(model, (torch.randn(4, 4),), probed, chunk_size=2)
 
 
 def test_a_mask_read_after_dropout_stays_on_the_rules():

@@ -1,5 +1,6 @@
 """The mode of a vmapped pass. It swaps parameters for their stand-ins and sends each op to its rule."""
 
+import weakref
 from collections.abc import Callable, Mapping
 from typing import Any, NoReturn
 
@@ -19,6 +20,8 @@ from psg.transforms.weights import Owner, owner_of, stand_in
 
 # torch's Python functions whose inner ops should meet their rules. A mode is off inside a function that it handles.
 TRANSPARENT: set[Function] = set()
+# Stand-ins that a model's own code got hold of. One outlives its pass only if that code has cached it.
+EXPOSED: weakref.WeakValueDictionary[int, Tensor] = weakref.WeakValueDictionary()
 
 
 class Batching(Guard):
@@ -68,8 +71,9 @@ class Batching(Guard):
         if func in TRANSPARENT:
             with self:
                 return torch_internals.body_of(func)(*args, **kwargs)
-        if kwargs and kwargs.get("generator") is not None:
-            self.values.private_generator = True
+        if op.random:
+            generator = next((v for v in (*args, *kwargs.values()) if isinstance(v, torch.Generator)), None)
+            torch_internals.below_level(self.values.draws.before_draw, op.name, generator)
         if op.name == "data=":
             if any(map(is_batched, tensors_in(args))):
                 raise NeedsLoop("a tensor's .data is replaced")
@@ -126,7 +130,9 @@ class Batching(Guard):
             if id(value) in self._names:
                 if torch_internals.current_level() != self.level:
                     raise NeedsLoop("a parameter is used inside another function transform")
-                new = torch_internals.wrap(torch_internals.below_level(self._leaf, value), self.level)
+                leaf = torch_internals.below_level(self._leaf, value)
+                EXPOSED[id(leaf)] = leaf
+                new = torch_internals.wrap(leaf, self.level)
             elif type(value) not in (list, tuple) or (new := self._substitute(value)) is value:
                 continue
             result = result or list(values)

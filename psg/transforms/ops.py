@@ -37,6 +37,8 @@ _NAMES = {
     "requires_grad= grad= detach_",
 }
 _KINDS = {name: kind for kind, names in _NAMES.items() for name in names.split()}
+# Parts of the names of random functions that are no ATen operator.
+_RANDOM_IN_PYTHON = ("dropout", "gumbel", "fractional_max_pool", "kaiming", "lowrank")
 _WRITERS = {"__setitem__", "data="} | {
     f"__i{name}__"
     for name in (
@@ -78,9 +80,8 @@ def describe(function: Function) -> Op:
     else:
         kind = _KINDS.get(name, Kind.COMPUTE)
     writes = kind is not Kind.AUTOGRAD and (name in _WRITERS or (name.endswith("_") and not name.endswith("__")))
-    return Op(
-        name, kind, writes, torch_internals.draws_random_numbers(name), torch_internals.usual_spelling(function, name)
-    )
+    random = torch_internals.draws_random_numbers(name) or any(word in name for word in _RANDOM_IN_PYTHON)
+    return Op(name, kind, writes, random, torch_internals.usual_spelling(function, name))
 
 
 def tensors_in(values: Iterable[Any]) -> Iterator[Tensor]:

@@ -6,14 +6,16 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from psg._errors import PsgRuntimeError
 from psg.transforms import torch_internals
 from psg.transforms.advance import holds_data, is_activation
-from psg.transforms.batching import Batching
+from psg.transforms.batching import EXPOSED, Batching
+from psg.transforms.draws import Draws
 from psg.transforms.guard import Guard
 from psg.transforms.job import Job, Sink, Use
 from psg.transforms.signals import NeedsLoop
 from psg.transforms.state import Changes, ModelState
-from psg.transforms.values import Values, python_generators
+from psg.transforms.values import Values
 
 _RECOMPUTED = "saved-tensor hooks, such as activation checkpointing's, would run outside vmap"
 
@@ -32,15 +34,21 @@ def vmapped_pass(job: Job, state: ModelState, rows: Sequence[int], sink: Sink) -
         uses.append(Use(name, "rule", op))
         sink.add(name, factor)
 
+    stale = list(EXPOSED.values())
     losses, stand_ins, was_read = _forward(job, state, rows, deliver)
     sink.begin(rows)
     if losses.requires_grad:
-        inputs = [*job.parameters.values(), *(leaf for _, leaf in stand_ins)]
+        inputs = [*job.parameters.values(), *stale, *(leaf for _, leaf in stand_ins)]
         grads = list(torch.autograd.grad(losses, inputs, torch.ones_like(losses), allow_unused=True))
         # The stand-ins should have taken every gradient. One that reaches a real parameter is a sum over samples.
         for name, grad in zip(job.parameters, grads, strict=False):
             if grad is not None:
                 raise NeedsLoop(f"{name} is used where psg cannot see it, for example in TorchScript")
+        if any(grad is not None for grad in grads[len(job.parameters) : len(inputs) - len(stand_ins)]):
+            raise PsgRuntimeError(
+                "the loss uses a tensor that an earlier pass computed from a parameter and cached outside the model's "
+                "attributes. Its gradient would be lost. Compute it in every forward pass."
+            )
         for name, _ in reversed(stand_ins):
             if (grad := grads.pop()) is not None:
                 uses.append(Use(name, "vmap", ""))
@@ -56,9 +64,12 @@ def vmapped_pass(job: Job, state: ModelState, rows: Sequence[int], sink: Sink) -
 def _forward(
     job: Job, state: ModelState, rows: Sequence[int], deliver: Any
 ) -> tuple[Tensor, list[tuple[str, Tensor]], bool]:
-    generators = python_generators()
-    with torch_internals.vmap_level(len(rows)) as level, torch.autograd.graph.disable_saved_tensors_hooks(_RECOMPUTED):
-        values = Values(level, job.device)
+    with (
+        Draws(job.device) as draws,
+        torch_internals.vmap_level(len(rows)) as level,
+        torch.autograd.graph.disable_saved_tensors_hooks(_RECOMPUTED),
+    ):
+        values = Values(level, draws)
         mode = Batching(state, job.parameters, values, len(rows), deliver)
         sample = job.samples.vmapped(rows, lambda t: values.mark_fixed(torch_internals.wrap(t, level)), mode.stop)
         try:
@@ -68,8 +79,6 @@ def _forward(
             if mode.stopped is not None:
                 raise mode.stopped
         losses, dim = torch_internals.unwrap(loss, level)
-    if python_generators() != generators:
-        raise NeedsLoop("the forward pass draws from Python's or NumPy's generator, which vmap cannot do per sample")
     return losses.expand(len(rows)) if dim is None else losses, mode.stand_ins, values.was_read
 
 

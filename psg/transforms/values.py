@@ -1,29 +1,15 @@
 """Python's reads of vmapped values (`.item()`, `if tensor:`), which work where all samples agree."""
 
-import random
 from typing import Any
 
-import numpy as np
-import torch
 from torch import Tensor
 
 from psg.transforms import torch_internals
+from psg.transforms.draws import Draws
 from psg.transforms.ops import Function, Op, tensors_in
 from psg.transforms.signals import NeedsLoop, Split
 
 _MARK = "_psg_fixed_at"
-
-
-def torch_generators(device: torch.device) -> list[Tensor]:
-    """The states of the default generators that a model on `device` draws from."""
-    others = [] if device.type == "cpu" else [torch.get_device_module(device).get_rng_state(device)]
-    return [torch.get_rng_state(), *others]
-
-
-def python_generators() -> tuple[Any, ...]:
-    """The states of Python's and NumPy's global generators, from which vmap would draw once for all samples."""
-    state: Any = np.random.get_state(legacy=False)
-    return random.getstate(), [v.tobytes() if isinstance(v, np.ndarray) else v for v in state["state"].values()]
 
 
 class Values:
@@ -34,11 +20,9 @@ class Values:
     read. Those are tracked for integers and booleans, which covers masks and lengths at little cost.
     """
 
-    def __init__(self, level: int, device: torch.device) -> None:
-        self.level, self.device = level, device
+    def __init__(self, level: int, draws: Draws) -> None:
+        self.level, self.draws = level, draws
         self.was_read = False
-        self.private_generator = False
-        self._generators = torch_generators(device)
 
     def mark_fixed(self, tensor: Tensor) -> Tensor:
         setattr(tensor, _MARK, self._version(tensor))
@@ -55,12 +39,9 @@ class Values:
         if not op.random and all(map(self._is_fixed, tensors_in((*args, *kwargs.values())))):
             self.mark_fixed(result)
 
-    def _has_drawn(self) -> bool:
-        return self.private_generator or not all(map(torch.equal, self._generators, torch_generators(self.device)))
-
     def read(self, func: Function, op: Op, tensor: Tensor) -> Any:
         """What `func(tensor)` gives for every sample. Call it below the vmap level."""
-        if not self._is_fixed(tensor) and self._has_drawn():
+        if not self._is_fixed(tensor) and self.draws.any_so_far():
             raise NeedsLoop(f"{op.name} reads a value that may be random")
         self.was_read = True
         physical, dim = torch_internals.unwrap(tensor, self.level)
