@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 # Values in one temporary. A CPU wants it in cache; a GPU wants few launches.
-_CPU_BLOCK = 1 << 19
+_CPU_BLOCK = 1 << 20
 _GPU_BLOCK = 1 << 26
 
 
