@@ -1,5 +1,6 @@
 """`per_sample_grads`: materialises each gradient as soon as the backward pass reaches its layer."""
 
+import contextlib
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -9,7 +10,7 @@ from torch import Tensor, nn
 from psg import _call, _memory, _out
 from psg._loss import LossFn
 from psg.factors._backend import Backend
-from psg.factors._base import write
+from psg.factors._base import take, write
 from psg.transforms import torch_internals
 from psg.transforms.job import Job
 
@@ -56,6 +57,11 @@ def per_sample_grads(
     return out if isinstance(out, dict) else result
 
 
+def _writable(tensor: Tensor) -> contextlib.AbstractContextManager[Any]:
+    """An `out` that was made in inference mode can be written only in that mode."""
+    return torch.inference_mode() if tensor.is_inference() else contextlib.nullcontext()
+
+
 class _Materialiser:
     """A sink that writes gradients into their rows of the result."""
 
@@ -79,10 +85,9 @@ class _Materialiser:
             self._adopted.add(gradient.data_ptr())
         else:
             target = self._target(name)
-            # Inference mode spares autograd's bookkeeping, and can write to an `out` that was made in that mode.
-            with torch.inference_mode(), torch_internals.autocast_disabled():
+            with _writable(target), torch_internals.autocast_disabled():
                 for samples, rows in self._runs:
-                    write(gradient, samples, target[rows], name in self._written, self._backend)
+                    write(gradient, samples, take(target, rows), name in self._written, self._backend)
         self._written.add(name)
 
     def end(self, losses: Tensor) -> None:
@@ -91,8 +96,8 @@ class _Materialiser:
 
     def finish(self) -> dict[str, Tensor]:
         result = {name: self._target(name) for name in self._job.parameters}
-        with torch.inference_mode():
-            for name, rows in self._unused:
+        for name, rows in self._unused:
+            with _writable(result[name]):
                 result[name][rows].zero_()
         return result
 

@@ -1,8 +1,10 @@
 """What happens where vmap alone would fail, or would be silently wrong."""
 
 import functools
+import gc
 import random
 import warnings
+import weakref
 
 import numpy as np
 import pytest
@@ -123,6 +125,22 @@ def test_groups_that_use_different_parameters():
     x = torch.rand(7, 4, dtype=torch.float64) * torch.tensor([1, -1, -1, 1, 1, -1, 1])[:, None]
     out = {name: torch.full((7, *p.shape), torch.nan, dtype=p.dtype) for name, p in model.named_parameters()}
     assert_equal(psg.per_sample_grads(model, (x,), probed, out=out), loop(model, (x,), probed))
+
+
+@pytest.mark.parametrize("name", ["agreed value", "two groups", "numpy", "caught error"])
+def test_memory_is_freed_without_the_garbage_collector(name):
+    activations = []
+
+    def watched(h, x):
+        activations.append(weakref.ref(h))
+        return (STAYS_VMAPPED | NEEDS_THE_LOOP)[name](h, x)
+
+    gc.disable()
+    try:
+        results = [weakref.ref(grad) for grad in quietly(*around(watched), probed).values()]
+        assert [ref() for ref in results + activations if ref() is not None] == []
+    finally:
+        gc.enable()
 
 
 def test_agreement_costs_no_rerun():

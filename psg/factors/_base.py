@@ -3,6 +3,7 @@
 import abc
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from psg._errors import PsgValueError
@@ -24,11 +25,23 @@ class Factor(abc.ABC):
             raise PsgValueError(f"{type(self).__name__.lstrip('_')} takes {layout} on one device, but got {found}")
 
 
+def take(tensor: Tensor, samples: slice) -> Tensor:
+    """`tensor[samples]`, without the cost of a view where that is all of them."""
+    return tensor if samples.stop - samples.start == tensor.shape[0] else tensor[samples]
+
+
+def same_dtype(a: Tensor, b: Tensor) -> tuple[Tensor, Tensor]:
+    if a.dtype == b.dtype:
+        return a, b
+    dtype = torch.promote_types(a.dtype, b.dtype)
+    return a.to(dtype), b.to(dtype)
+
+
 def write(gradient: Any, samples: slice, out: Tensor, accumulate: bool, backend: Backend) -> None:
     """Materialises `samples` of a factor or of a dense gradient."""
     if isinstance(gradient, Factor):
         gradient._write(samples, out, accumulate, backend)
     elif accumulate:
-        out.add_(gradient[samples])
+        out.add_(take(gradient, samples))
     else:
-        out.copy_(gradient[samples])
+        out.copy_(take(gradient, samples))

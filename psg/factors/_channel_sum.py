@@ -5,7 +5,7 @@ import math
 from torch import Tensor
 
 from psg.factors._backend import Backend, Kernel
-from psg.factors._base import Factor
+from psg.factors._base import Factor, take
 from psg_kernels import linear
 
 CHANNEL_SUM = Kernel(linear.channel_sum)
@@ -21,5 +21,5 @@ class ChannelSum(Factor):
 
     def _write(self, samples: slice, out: Tensor, accumulate: bool, backend: Backend) -> None:
         shape, dim = self._grad.shape, self._dim
-        g = self._grad[samples].reshape(out.shape[0], math.prod(shape[1:dim]), shape[dim], math.prod(shape[dim + 1 :]))
-        backend.run(CHANNEL_SUM, (g,), (out,), accumulate=accumulate)
+        layout = (out.shape[0], math.prod(shape[1:dim]), shape[dim], math.prod(shape[dim + 1 :]))
+        backend.run(CHANNEL_SUM, (take(self._grad, samples).reshape(layout),), (out,), accumulate=accumulate)

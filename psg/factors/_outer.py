@@ -2,11 +2,10 @@
 
 import math
 
-import torch
 from torch import Tensor
 
 from psg.factors._backend import Backend, Kernel
-from psg.factors._base import Factor
+from psg.factors._base import Factor, same_dtype, take
 from psg_kernels import linear
 
 OUTER = Kernel(linear.outer)
@@ -24,7 +23,8 @@ class Outer(Factor):
         self._left, self._right = left, right
 
     def _write(self, samples: slice, out: Tensor, accumulate: bool, backend: Backend) -> None:
-        dtype = torch.promote_types(self._left.dtype, self._right.dtype)
         lead = (out.shape[0], math.prod(self._left.shape[1:-1]))
-        g, a = (t[samples].reshape(*lead, t.shape[-1]).to(dtype) for t in (self._left, self._right))
+        g, a = same_dtype(take(self._left, samples), take(self._right, samples))
+        if g.ndim != 3:
+            g, a = g.reshape(*lead, self.shape[1]), a.reshape(*lead, self.shape[2])
         backend.run(OUTER, (g, a), (out,), accumulate=accumulate)

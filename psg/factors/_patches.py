@@ -3,11 +3,10 @@
 from collections.abc import Sequence
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from psg.factors._backend import Backend, Kernel
-from psg.factors._base import Factor
+from psg.factors._base import Factor, same_dtype, take
 from psg_kernels import conv
 
 WEIGHT_GRADS = Kernel(conv.weight_grads)
@@ -45,6 +44,5 @@ class Patches(Factor):
         }
 
     def _write(self, samples: slice, out: Tensor, accumulate: bool, backend: Backend) -> None:
-        dtype = torch.promote_types(self._grad.dtype, self._input.dtype)
-        operands = (self._grad[samples].to(dtype), self._input[samples].to(dtype))
+        operands = same_dtype(take(self._grad, samples), take(self._input, samples))
         backend.run(WEIGHT_GRADS, operands, (out,), accumulate=accumulate, **self._geometry)

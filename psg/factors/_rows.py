@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from psg.factors._backend import Backend, Kernel
-from psg.factors._base import Factor
+from psg.factors._base import Factor, take
 from psg_kernels import embedding
 
 SCATTER_ROWS = Kernel(embedding.scatter_rows)
@@ -27,5 +27,5 @@ class Rows(Factor):
 
     def _write(self, samples: slice, out: Tensor, accumulate: bool, backend: Backend) -> None:
         lead = (out.shape[0], math.prod(self._ids.shape[1:]))
-        operands = (self._ids[samples].reshape(lead), self._grad[samples].reshape(*lead, self.shape[2]))
+        operands = (take(self._ids, samples).reshape(lead), take(self._grad, samples).reshape(*lead, self.shape[2]))
         backend.run(SCATTER_ROWS, operands, (out,), padding_idx=self._padding_idx, accumulate=accumulate)

@@ -12,7 +12,7 @@ from psg.transforms import autocast, torch_internals
 from psg.transforms.guard import Guard
 from psg.transforms.ops import Function, Kind, Op, describe, tensors_in
 from psg.transforms.registry import RULES, Rule, VmapInfo
-from psg.transforms.signals import NeedsLoop, Split, Stop
+from psg.transforms.signals import Groups, Stop
 from psg.transforms.state import ModelState
 from psg.transforms.torch_internals import is_batched
 from psg.transforms.values import Values
@@ -36,7 +36,7 @@ class Batching(Guard):
         super().__init__(state)
         self.values, self.level = values, values.level
         self.stand_ins: list[tuple[str, Tensor]] = []
-        self.stopped: Stop | None = None  # kept, because a bare `except:` in the model swallows the signal itself
+        self._stopped: tuple[str, Groups] | None = None
         self._info = VmapInfo(batch_size)
         self._deliver = deliver
         self._names = {id(parameter): name for name, parameter in parameters.items()}
@@ -53,19 +53,22 @@ class Batching(Guard):
                 return self._compute(func, op, args, kwargs)
             return self._special(func, op, args, kwargs)
         except Stop as stop:
-            if self.stopped is None:
-                if isinstance(stop, NeedsLoop | Split):
-                    stop.reason += f", in {self.caller()[0]}"
-                self.stopped = stop
-            raise
+            reason, groups = stop.reason, stop.groups
         except Exception as error:
             if isinstance(error, PsgError) or is_out_of_memory(error):
                 raise
-            self.stop(f"{op.name} fails under vmap ({summary(error)}), in {self.caller()[0]}")
+            reason, groups = f"{op.name} fails under vmap ({summary(error)})", ()
+        self.stop(f"{reason}, in {self.caller()[0]}", groups)
 
-    def stop(self, reason: str) -> NoReturn:
-        self.stopped = self.stopped or NeedsLoop(reason)
-        raise self.stopped
+    def stop(self, reason: str, groups: Groups = ()) -> NoReturn:
+        # Not the signal itself is kept: its traceback would close a cycle that holds on to the pass's activations.
+        self._stopped = self._stopped or (reason, groups)
+        raise Stop(*self._stopped)
+
+    def raise_if_stopped(self) -> None:
+        """A bare `except:` in the model may have swallowed the signal."""
+        if self._stopped:
+            raise Stop(*self._stopped)
 
     def _compute(self, func: Function, op: Op, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if func in TRANSPARENT:
@@ -76,7 +79,7 @@ class Batching(Guard):
             torch_internals.below_level(self.values.draws.before_draw, op.name, generator)
         if op.name == "data=":
             if any(map(is_batched, tensors_in(args))):
-                raise NeedsLoop("a tensor's .data is replaced")
+                raise Stop("a tensor's .data is replaced")
             self._leaves.pop(id(args[0]), None)  # its stand-in shows the old memory
             return func(*args)
         result = self._try_rule(op, args, kwargs)
@@ -95,20 +98,20 @@ class Batching(Guard):
 
     def _special(self, func: Function, op: Op, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if op.kind is Kind.AUTOGRAD:
-            raise NeedsLoop(f"{op.name.rstrip('=')} needs autograd to see one sample at a time")
+            raise Stop(f"{op.name.rstrip('=')} needs autograd to see one sample at a time")
         tensors = list(tensors_in((*args, *kwargs.values())))
         if op.kind is Kind.FOREIGN:
             if (result := self._try_rule(op, args, kwargs)) is not NotImplemented:
                 return result
             if torch_internals.current_level() != self.level or any(is_batched(t) or t.requires_grad for t in tensors):
                 name = f"{args[0].__name__}.apply" if args and isinstance(args[0], type) else op.name
-                raise NeedsLoop(f"{name} has a backward of its own, which must see one sample at a time")
+                raise Stop(f"{name} has a backward of its own, which must see one sample at a time")
         if not any(map(is_batched, tensors)):
             return func(*args, **kwargs)
         if op.kind is Kind.DETACH:
             return tensors[0].detach()
         if op.kind is Kind.PHYSICAL or torch_internals.current_level() != self.level:
-            raise NeedsLoop(f"{op.name} has no meaning for a vmapped tensor")
+            raise Stop(f"{op.name} has no meaning for a vmapped tensor")
         if op.kind is Kind.REQUIRES_GRAD:
             return torch_internals.unwrap(tensors[0], self.level)[0].requires_grad
         return torch_internals.below_level(self.values.read, func, op, tensors[0])
@@ -129,7 +132,7 @@ class Batching(Guard):
         for position, value in enumerate(values):
             if id(value) in self._names:
                 if torch_internals.current_level() != self.level:
-                    raise NeedsLoop("a parameter is used inside another function transform")
+                    raise Stop("a parameter is used inside another function transform")
                 leaf = torch_internals.below_level(self._leaf, value)
                 EXPOSED[id(leaf)] = leaf
                 new = torch_internals.wrap(leaf, self.level)
@@ -146,7 +149,7 @@ class Batching(Guard):
         if rule is None or kwargs.get("out") is not None:
             return NotImplemented
         if torch_internals.current_level() != self.level:
-            raise NeedsLoop(f"{op.name} is called inside another function transform")
+            raise Stop(f"{op.name} is called inside another function transform")
         bound, rest = rule.bind(args, kwargs)
         if rest and any(is_batched(t) or id(t) in self._names for t in tensors_in(rest.values())):
             return NotImplemented  # in_dims has no place for a keyword
@@ -155,34 +158,35 @@ class Batching(Guard):
 
     def _run_rule(self, rule: Rule, op: Op, bound: list[Any], rest: dict[str, Any]) -> Any:
         batched: list[Tensor] = []
-        differentiable = torch.is_grad_enabled()
-
-        def unwrap(value: Any) -> tuple[Any, Any]:
-            if isinstance(value, Tensor):
-                if differentiable and id(value) in self._names:
-                    value = self._leaf(value)
-                else:
-                    value, dim = torch_internals.unwrap(value, self.level)
-                    if dim is None:
-                        return value, None
-                    value = value.movedim(dim, 0) if dim else value
-                batched.append(value)
-                return value, 0
-            if type(value) in (list, tuple) and any(True for _ in tensors_in(value)):
-                items, dims = zip(*map(unwrap, value), strict=True)
-                return type(value)(items), type(value)(dims)
-            return value, None
-
-        physical, in_dims = zip(*map(unwrap, bound), strict=True)
+        physical, in_dims = self._unwrap(bound, batched)
         if not batched:
             return NotImplemented
         owners = [owner for owner in map(owner_of, batched) if owner]
         for owner in owners:
             owner.rule, owner.owes_factor = op.name, False
         result = rule.function(self._info, in_dims, *physical, **rest)
-        if result is not NotImplemented and differentiable:
+        if result is not NotImplemented and torch.is_grad_enabled():
             _check_gradients_flow(rule, result, batched, owners)
         return result
+
+    def _unwrap(self, values: Any, batched: list[Tensor]) -> tuple[tuple[Any, ...], tuple[Any, ...]]:
+        """The physical values, batch axis first, and their in_dims. Adds those that have one to `batched`."""
+        items, dims = [], []
+        for value in values:
+            dim: Any = None
+            if id(value) in self._names and torch.is_grad_enabled():
+                value, dim = self._leaf(value), 0
+            elif isinstance(value, Tensor):
+                value, dim = torch_internals.unwrap(value, self.level)
+                if dim:
+                    value, dim = value.movedim(dim, 0), 0
+            elif type(value) in (list, tuple) and any(True for _ in tensors_in(value)):
+                value, dim = map(type(value), self._unwrap(value, batched))
+            if dim == 0:
+                batched.append(value)
+            items.append(value)
+            dims.append(dim)
+        return tuple(items), tuple(dims)
 
 
 def _check_gradients_flow(rule: Rule, result: Any, inputs: list[Tensor], owners: list[Owner]) -> None:
@@ -194,4 +198,4 @@ def _check_gradients_flow(rule: Rule, result: Any, inputs: list[Tensor], owners:
             )
     outputs = [t for t in tensors_in(result[:1] if type(result) is tuple else ()) if t.is_floating_point()]
     if outputs and not any(t.requires_grad for t in outputs) and any(t.requires_grad for t in inputs):
-        raise NeedsLoop(f"{rule.label} cuts the autograd graph")
+        raise Stop(f"{rule.label} cuts the autograd graph")

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from psg.transforms.signals import NeedsLoop
+from psg.transforms.signals import Stop
 
 
 def _python_states() -> tuple[Any, ...]:
@@ -42,7 +42,7 @@ class Draws:
         if self._seeded is not None and torch.equal(torch.get_rng_state(), self._torch[0]):
             torch.set_rng_state(self._seeded)
         if kind is None and _python_states() != self._python:
-            raise NeedsLoop("the loss draws from Python's or NumPy's generator, which vmap cannot do for each sample")
+            raise Stop("the loss draws from Python's or NumPy's generator, which vmap cannot do for each sample")
 
     def _torch_states(self) -> list[Tensor]:
         if self._device.type == "cpu":
@@ -55,4 +55,4 @@ class Draws:
     def before_draw(self, name: str, generator: torch.Generator | None) -> None:
         """A loss that seeds a generator gives all samples the same numbers in the loop, and different ones in vmap."""
         if generator is not None or _just_seeded():
-            raise NeedsLoop(f"{name} draws from a generator that the loss controls")
+            raise Stop(f"{name} draws from a generator that the loss controls")

@@ -47,10 +47,10 @@ class Guard(TorchFunctionMode):
     def caller(self) -> tuple[str, nn.Module | None]:
         """The innermost module that is running, and words for it."""
         frame = inspect.currentframe()
-        while frame is not None:
+        # Reading this frame's own locals would tie it into a cycle, which would keep the whole pass in memory.
+        while frame is not None and (frame := frame.f_back) is not None:
             if "self" in frame.f_code.co_varnames[:1] and isinstance(module := frame.f_locals.get("self"), nn.Module):
                 name = next((name for name, other in self.state.modules.items() if other is module), None)
                 where = {None: "a module outside the model", "": "the model"}.get(name, f"module {name!r}")
                 return f"{where} ({type(module).__name__})", module
-            frame = frame.f_back
         return "the loss function", None

@@ -13,7 +13,7 @@ from psg.transforms.advance import Advance
 from psg.transforms.guard import Guard
 from psg.transforms.job import Job, Sink, Use
 from psg.transforms.passes import Outcome, single_pass, vmapped_pass
-from psg.transforms.signals import NeedsLoop, Split
+from psg.transforms.signals import Groups, Stop
 from psg.transforms.state import ModelState
 
 # Each split repeats the forward pass up to that point, so beyond these limits the loop is quicker.
@@ -58,14 +58,12 @@ class Ladder:
         self._advance.apply()
 
     def _vmap(self, rows: Sequence[int], splits: int) -> str | None:
-        groups: list[list[int]] = []
+        groups: Groups = ()
         try:
             self._record(vmapped_pass(self.job, self._state, rows, self.sink))
             return None
-        except Split as split:
-            groups, reason = split.groups, split.reason
-        except NeedsLoop as stop:
-            reason = stop.reason
+        except Stop as stop:
+            reason, groups = stop.reason, stop.groups
         except Exception as error:
             if isinstance(error, PsgError) or is_out_of_memory(error):
                 raise
@@ -110,11 +108,15 @@ def _obstacle(job: Job) -> str | None:
     for name, parameter in job.parameters.items():
         if torch_internals.has_gradient_hooks(parameter):
             return f"{name} has a gradient hook, which must see one sample at a time"
-        if type(parameter).__torch_function__ is not nn.Parameter.__torch_function__ or parameter.is_sparse:
-            return f"{name} is not a plain dense tensor"
-        if type(parameter).__torch_dispatch__ is not nn.Parameter.__torch_dispatch__:
+        if parameter.layout is not torch.strided or _overrides_ops(type(parameter)):
             return f"{name} is not a plain dense tensor"
     return None
+
+
+def _overrides_ops(kind: type) -> bool:
+    return any(
+        getattr(kind, name) is not getattr(nn.Parameter, name) for name in ("__torch_function__", "__torch_dispatch__")
+    )
 
 
 @contextlib.contextmanager

@@ -13,7 +13,7 @@ from psg.transforms.batching import EXPOSED, Batching
 from psg.transforms.draws import Draws
 from psg.transforms.guard import Guard
 from psg.transforms.job import Job, Sink, Use
-from psg.transforms.signals import NeedsLoop
+from psg.transforms.signals import Stop
 from psg.transforms.state import Changes, ModelState
 from psg.transforms.values import Values
 
@@ -43,7 +43,7 @@ def vmapped_pass(job: Job, state: ModelState, rows: Sequence[int], sink: Sink) -
         # The stand-ins should have taken every gradient. One that reaches a real parameter is a sum over samples.
         for name, grad in zip(job.parameters, grads, strict=False):
             if grad is not None:
-                raise NeedsLoop(f"{name} is used where psg cannot see it, for example in TorchScript")
+                raise Stop(f"{name} is used where psg cannot see it, for example in TorchScript")
         if any(grad is not None for grad in grads[len(job.parameters) : len(inputs) - len(stand_ins)]):
             raise PsgRuntimeError(
                 "the loss uses a tensor that an earlier pass computed from a parameter and cached outside the model's "
@@ -56,7 +56,7 @@ def vmapped_pass(job: Job, state: ModelState, rows: Sequence[int], sink: Sink) -
     changes = state.take_changes(thorough=False)
     for change in changes.values():
         if change.registered if is_activation(change) else was_read and holds_data(change):
-            raise NeedsLoop(f"the forward pass writes a value to {change.name} that may depend on the sample")
+            raise Stop(f"the forward pass writes a value to {change.name} that may depend on the sample")
     sink.end(losses.detach().reshape(len(rows)))
     return Outcome(uses, changes, losses.requires_grad)
 
@@ -76,8 +76,7 @@ def _forward(
             with mode:
                 loss = job.loss(sample).reshape(())  # an op, in case the loss is itself a parameter
         finally:
-            if mode.stopped is not None:
-                raise mode.stopped
+            mode.raise_if_stopped()
         losses, dim = torch_internals.unwrap(loss, level)
     return losses.expand(len(rows)) if dim is None else losses, mode.stand_ins, values.was_read
 

@@ -4,6 +4,7 @@ import operator
 from collections import OrderedDict, deque
 from collections.abc import Iterator
 from dataclasses import dataclass
+from itertools import chain, compress, filterfalse, repeat
 from typing import Any
 
 import torch
@@ -80,27 +81,21 @@ class ModelState:
 
     def __init__(self, model: nn.Module) -> None:
         self.modules = dict(model.named_modules())
-        self._filled: list[tuple[Any, Any]] = []
-        self._empty: list[Any] = []
         self._tensors: dict[int, Tensor] = {}
         self._copies: dict[int, tuple[Tensor, Tensor]] = {}
         self._written: set[int] = set()
         self._by_address: dict[int, list[Tensor]] | None = None
-        for module in self.modules.values():
-            attributes = vars(module)
-            self._filled.append((attributes, attributes.copy()))
-            for value in attributes.values():
-                if type(value) not in _CONTAINERS:
-                    if type(value) is Tensor:
-                        self._track(value)
-                elif value:
-                    self._filled.append((value, value.copy()))
-                else:
-                    self._empty.append(value)
-            for table in torch_internals.registered_tensors(module):
-                for _, tensor in table.items():  # noqa: PERF102, RUF100  (a scripted module's table has no values())
-                    if tensor is not None:
-                        self._track(tensor)
+        # A model has thousands of attributes, most of them empty tables of hooks, so these loops are left to C.
+        namespaces = list(map(vars, self.modules.values()))
+        values = list(chain.from_iterable(map(dict.values, namespaces)))
+        kinds = list(map(type, values))
+        containers = list(compress(values, map(_CONTAINERS.__contains__, kinds)))
+        self._filled = [(container, container.copy()) for container in chain(namespaces, filter(None, containers))]
+        self._empty = list(filterfalse(None, containers))
+        tables = filter(None, chain.from_iterable(map(torch_internals.registered_tensors, self.modules.values())))
+        registered = (tensor for table in tables for _, tensor in table.items() if tensor is not None)
+        for tensor in chain(registered, compress(values, map(operator.is_, kinds, repeat(Tensor)))):
+            self._track(tensor)
         self._versions = {key: torch_internals.version(tensor) for key, tensor in self._tensors.items()}
         self._autograd = [(p, p.requires_grad, p.grad) for p in self._tensors.values() if isinstance(p, nn.Parameter)]
 

@@ -7,7 +7,7 @@ from torch import Tensor
 from psg.transforms import torch_internals
 from psg.transforms.draws import Draws
 from psg.transforms.ops import Function, Op, tensors_in
-from psg.transforms.signals import NeedsLoop, Split
+from psg.transforms.signals import Stop
 
 _MARK = "_psg_fixed_at"
 
@@ -42,7 +42,7 @@ class Values:
     def read(self, func: Function, op: Op, tensor: Tensor) -> Any:
         """What `func(tensor)` gives for every sample. Call it below the vmap level."""
         if not self._is_fixed(tensor) and self.draws.any_so_far():
-            raise NeedsLoop(f"{op.name} reads a value that may be random")
+            raise Stop(f"{op.name} reads a value that may be random")
         self.was_read = True
         physical, dim = torch_internals.unwrap(tensor, self.level)
         values = [func(sample) for sample in physical.detach().cpu().unbind(dim or 0)]
@@ -50,5 +50,5 @@ class Values:
         for position, value in enumerate(values):
             groups.setdefault(repr(value), []).append(position)
         if len(groups) > 1:
-            raise Split(list(groups.values()), f"{op.name} reads a value that differs between samples")
+            raise Stop(f"{op.name} reads a value that differs between samples", list(groups.values()))
         return values[0]
