@@ -86,7 +86,7 @@ class ModelState:
         self._written: set[int] = set()
         self._by_address: dict[int, list[Tensor]] | None = None
         # A model has thousands of attributes, most of them empty tables of hooks, so these loops are left to C.
-        namespaces = list(map(vars, self.modules.values()))
+        namespaces = [vars(module) for module in self.modules.values()]
         values = list(chain.from_iterable(map(dict.values, namespaces)))
         kinds = list(map(type, values))
         containers = list(compress(values, map(_CONTAINERS.__contains__, kinds)))
