@@ -125,7 +125,8 @@ LAYERS = {
     "GroupNorm": lambda: (nn.GroupNorm(2, 6), (6, 3, 4)),
     "GroupNorm without positions": lambda: (nn.GroupNorm(2, 8), (8,)),
     "GroupNorm one group": lambda: (nn.GroupNorm(1, 3, eps=0.1), (3, 2, 2, 3)),
-    "GroupNorm channels-last": lambda: channels_last(nn.GroupNorm(3, 6), 6, 3, 4),
+    # torch 2.11's own backward, and so the loop, crashes on this layout unless it needs the input's gradient too.
+    "GroupNorm channels-last": lambda: channels_last(nn.Sequential(nn.Conv2d(5, 6, 1), nn.GroupNorm(3, 6)), 5, 3, 4),
     "GroupNorm on frames": lambda: (inside(lambda f, x: f(x[0].mT), nn.GroupNorm(2, 4)), (2, 5, 4)),
     "group_norm": lambda: functional(lambda s, x: torch.group_norm(x, 2, s.w), (4, 5), w=(4,)),
     "InstanceNorm1d": lambda: (nn.InstanceNorm1d(3, affine=True), (3, 7)),

@@ -111,16 +111,18 @@ def group_norm(
     if not x.is_cpu and torch.is_autocast_enabled(x.device.type):
         flat = flat.to(torch.promote_types(flat.dtype, torch.float32))
         values = [None if value is None else value.to(flat.dtype) for value in values]
-    if not (flat.is_cpu and _is_channels_last(flat)):
-        flat = flat.contiguous()
+    flat = _dense(flat)
     w, b = (None if value is None else value.contiguous() for value in values)
     output, mean, rstd = torch.native_group_norm(flat, w, b, len(flat), layout[2], layout[3], num_groups, eps)
     return _attach(output.unflatten(0, layout[:2]), weights, flat, mean, rstd, layout, num_groups), 0
 
 
-def _is_channels_last(x: Tensor) -> bool:
+def _dense(x: Tensor) -> Tensor:
+    """`x` in a layout that the native group norm takes: contiguous or, on a CPU, channels-last."""
     layout = {4: torch.channels_last, 5: torch.channels_last_3d}.get(x.ndim)
-    return layout is not None and x.is_contiguous(memory_format=layout)
+    if x.is_cpu and layout is not None and x.is_contiguous(memory_format=layout):
+        return x.to(memory_format=layout)  # the op also reads the strides of axes of size 1, which this sets right
+    return x.contiguous()
 
 
 @register_vmap(F.instance_norm)
