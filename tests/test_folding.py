@@ -98,19 +98,6 @@ def test_cross_entropy_with_class_weights_for_each_sample():
     check(nn.Linear(3, 4).double(), batch, lambda m, s: F.cross_entropy(m(s[0])[0], s[1][0], s[2][0]), "rule")
 
 
-@pytest.mark.parametrize("owner", [torch, torch.Tensor])
-@pytest.mark.parametrize("name", ["max", "min", "median", "nanmedian"])
-def test_ties_share_the_gradient(owner, name):
-    model = Net(lambda self, x: getattr(owner, name)(x + self.shift), shift=nn.Parameter(torch.zeros(5))).double()
-    check(model, (torch.tensor([[1, 1, 0, 0, 1], [2, 2, 2, 2, 2.0]]).double(),), probed, "vmap")
-
-
-@pytest.mark.parametrize("op", [torch.select_scatter, torch.Tensor.select_scatter])
-def test_select_scatter(op):
-    model = Net(lambda self, x: op(x, self.row, 1, 2), row=parameter(1, 4)).double()
-    check(model, (doubles(3, 5, 4),), probed, "vmap")
-
-
 GENERIC = {
     "a derived weight": lambda s, x: F.linear(x, s.w.tanh(), s.w[0]),
     "a rule and a generic use": lambda s, x: F.linear(x, s.w) @ s.w,
@@ -167,7 +154,7 @@ def test_autocast_on_the_generic_route_gives_the_plain_dtypes(op):
 @pytest.mark.filterwarnings("ignore:Using padding='same'")
 def test_every_built_in_rule_has_a_case(monkeypatch):
     built_in = {op for op, rule in RULES.items() if rule.function.__module__.startswith("psg.rules")}
-    untested = {op for op in built_in if not RULES[op].function.__module__.endswith(".looped")}
+    untested = set(built_in)
 
     def spy(op, function):
         def rule(*args, **kwargs):

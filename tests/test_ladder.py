@@ -85,7 +85,19 @@ def without_grad(h, x):
     return h / scale
 
 
+@torch.overrides.wrap_torch_function(lambda h: (h,))
+def overridable(h):
+    return h * (2 if h.requires_grad else 3)
+
+
+def opaque(h):
+    if torch.overrides.has_torch_function((h,)):
+        return torch.overrides.handle_torch_function(opaque, (h,), h)
+    return UnitGradient.apply(h)
+
+
 NEEDS_THE_LOOP = {
+    "a function that hides its ops": lambda h, x: opaque(h),
     "autograd.Function": lambda h, x: UnitGradient.apply(h),
     "custom operator": lambda h, x: unit_gradient(h),
     "custom operator by name": lambda h, x: torch.ops.psg_tests.unit_gradient(h),
@@ -100,6 +112,10 @@ NEEDS_THE_LOOP = {
 }
 STAYS_VMAPPED = {
     "requires_grad": lambda h, x: h * (2 if h.requires_grad else 3) * (5 if x.requires_grad else 7),
+    "requires_grad inside an overridable function": lambda h, x: overridable(h),
+    "a check inside one of torch's functions": lambda h, x: F.gaussian_nll_loss(h, x, h.exp(), reduction="none"),
+    "in": lambda h, x: h * (2 if 1 in (x[0, :1] > 0).long() else 3),
+    "equal": lambda h, x: h * (2 if torch.equal(x[0, 0] > 0, x[0, 1] > 0) else 3),
     "agreed value": lambda h, x: h * (x.abs() >= 0).sum().item(),
     "two groups": lambda h, x: h.tanh() if x.sum() > 0 else h.exp(),
     "nested groups": lambda h, x: (h.tanh() if x[0, 0] > 0 else h.sin()) if x[0, 1] > 0 else h.exp(),
@@ -162,6 +178,26 @@ def test_torchscript():
     model.a = torch.jit.script(model.a)
     for _ in range(3):  # its executor optimises after the first runs
         check(model, batch, probed, "loop")
+
+
+@pytest.mark.skipif(not hasattr(nn, "LinearCrossEntropyOptions"), reason="this release of torch has no such loss")
+def test_a_fused_loss_that_precomputes_gradients():
+    head = nn.LinearCrossEntropyLoss(4, 5, options=nn.LinearCrossEntropyOptions())
+    model = Net(lambda self, x, y: self.head(self.a(x[0]), y[0]), a=nn.Linear(4, 4), head=head).double()
+    check(model, (torch.randn(3, 6, 4, dtype=torch.float64), torch.randint(5, (3, 6))), probed)
+
+
+@pytest.mark.filterwarnings("ignore:The PyTorch API of nested tensors")
+@pytest.mark.parametrize("mask_check", [True, False])
+@pytest.mark.parametrize(("frozen", "routes"), [(True, "loop"), (False, "rule")])
+def test_an_encoder_in_eval_mode_treats_padding_as_in_the_loop(frozen, routes, mask_check):
+    layer = nn.TransformerEncoderLayer(4, 2, 8, batch_first=True)
+    encoder = nn.TransformerEncoder(layer, 1, mask_check=mask_check).requires_grad_(not frozen)
+    model = Net(lambda self, x, pad: self.a(self.e(x, src_key_padding_mask=pad)), e=encoder, a=nn.Linear(4, 2))
+    batch = torch.randn(3, 5, 4, dtype=torch.float64), torch.arange(5) >= torch.tensor([[5], [2], [3]])
+    check(model.double().eval(), batch, probed, routes)
+    assert not encoder._forward_hooks
+    assert not encoder._forward_pre_hooks
 
 
 def test_a_view_of_a_parameter_made_before_the_call():
@@ -251,6 +287,11 @@ def forked(h, x):
         return F.dropout1d(h[..., None])[..., 0] + h
 
 
+def rewound(h, x):
+    with torch.random.fork_rng([]):
+        return F.dropout(h) + h
+
+
 def reseeded(h, x):
     torch.manual_seed(3)
     return h * torch.rand(4)
@@ -263,6 +304,12 @@ def test_a_loss_that_seeds_its_own_randomness(function):
     model, batch = around(function)
     torch.manual_seed(3)  # the hard case: seeding again seems to change nothing
     check(model, batch, probed, "loop")
+
+
+def test_a_loss_that_rewinds_the_generator_draws_alike_for_all_samples():
+    found = quietly(Net(lambda self, x: rewound(self.w, x), w=parameter(64)), torch.zeros(5), lambda m, x: m(x).sum())
+    assert len(found["w"].unique(dim=0)) == 1
+    assert found["w"].unique().tolist() == [1, 3]
 
 
 def test_seeding_before_the_call_repeats_it_on_the_rules():

@@ -1,5 +1,6 @@
 """Every sample starts from the state at the call, which advances once or not at all."""
 
+import collections
 import copy
 
 import pytest
@@ -146,6 +147,34 @@ def test_attributes_keep_no_sample_data(loss_fn):
     model.history, model.previous = [], None
     quietly(model, inputs(4), loss_fn)
     assert (model.calls, model.history, model.previous) == (1, [], None)
+
+
+@rungs
+@sizes
+def test_state_in_nested_containers(loss_fn, size, chunk_size):
+    def forward(self, x):
+        self.memory["steps"][0].add_(1)
+        self.memory["tally"].update("a")
+        self.memory["seen"]["inputs"].append(x)
+        return self.layer(x) * self.memory["steps"][0] * self.memory["tally"]["a"]
+
+    memory = {"steps": (torch.ones(()),), "tally": collections.Counter("aa"), "seen": collections.defaultdict(list)}
+    memory["itself"] = memory
+    model, batch = Net(forward, layer=nn.Linear(4, 3), memory=memory).double(), inputs(size)
+    expected = loop(Net(lambda self, x: self.layer(x) * 6, layer=model.layer), batch, loss_fn)
+    assert_equal(quietly(model, batch, loss_fn, chunk_size=chunk_size), expected)
+    assert (memory["steps"][0], memory["tally"], memory["seen"]) == (2, {"a": 3}, {})
+
+
+def test_sample_data_written_to_a_tensor_in_a_list_is_undone():
+    model = Net(lambda self, x: self.a(self.sums[0].add_(x)), a=nn.Linear(4, 3), sums=[torch.zeros(1, 4).double()])
+    batch = inputs(3)
+    assert_equal(quietly(model.double(), batch, probed), loop(nn.ModuleDict({"a": model.a}), batch, first_layer))
+    assert not model.sums[0].any()
+
+
+def first_layer(model, sample):
+    return probed(model.a, sample)
 
 
 @rungs

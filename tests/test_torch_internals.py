@@ -20,6 +20,7 @@ def test_levels_and_wrapping():
         assert (internals.is_batched(wrapped), internals.is_batched(x)) == (True, False)
         physical, dim = internals.unwrap(wrapped, level)
         assert physical is x
+        assert (wrapped.requires_grad, internals.requires_grad(wrapped)) == (False, True)
         assert (dim, internals.unwrap(x, level)[1]) == (1, None)
         assert internals.is_batched(torch.rand(()))
         assert internals.below_level(internals.current_level) is None
@@ -83,7 +84,10 @@ def test_a_mode_sees_inside_a_body():
     x = torch.ones(2)
     with Recorder():
         internals.body_of(F.relu)(x)
+        with internals.modes_disabled():
+            x.sin()
     assert seen == [torch.relu]
+    assert internals.body_of(torch.relu) is None
 
 
 def test_no_other_module_uses_private_torch():

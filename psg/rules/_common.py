@@ -1,6 +1,6 @@
 """What the built-in rules share. Like them, it needs only what psg offers to every rule."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -40,17 +40,3 @@ def autocast_input(tensor: Tensor) -> Tensor:
     if torch.is_autocast_enabled(device) and tensor.is_floating_point() and tensor.dtype != torch.float64:
         return tensor.to(torch.get_autocast_dtype(device))
     return tensor
-
-
-def sample_by_sample(op: Callable[..., Any], info: VmapInfo, in_dims: Dims, *args: Any, **kwargs: Any) -> Any:
-    """A rule's result, from one call of `op` for each sample."""
-
-    def split(arg: Any, dim: Any) -> Sequence[Any]:
-        if isinstance(dim, list | tuple):
-            return list(zip(*map(split, arg, dim), strict=True))
-        return [arg] * info.batch_size if dim is None else arg.unbind()
-
-    outputs = [op(*sample, **kwargs) for sample in split(args, in_dims)]
-    if isinstance(outputs[0], Tensor):
-        return torch.stack(outputs), 0
-    return type(outputs[0])([torch.stack(column) for column in zip(*outputs, strict=True)]), 0

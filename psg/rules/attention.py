@@ -2,15 +2,27 @@
 
 from typing import Any
 
+import torch
 import torch.nn.functional as F
-from torch import Tensor
+from torch import Tensor, nn
 
 from psg.rules._common import Dims, batched
-from psg.transforms.batching import TRANSPARENT
 from psg.transforms.registry import VmapInfo, register_vmap
+from psg.transforms.unwatched import MODE_SHY
 
-# It calls linear and scaled_dot_product_attention, which have rules.
-TRANSPARENT.add(F.multi_head_attention_forward)
+
+def _drops_padding(encoder: nn.TransformerEncoder, *args: Any, **kwargs: Any) -> bool:
+    """Whether the encoder may take its inference path, which returns zeros at padded positions."""
+    padding = args[2] if len(args) > 2 else kwargs.get("src_key_padding_mask")
+    if padding is None or not getattr(encoder, "use_nested_tensor", False) or encoder.layers[0].training:
+        return False
+    layer: Any = encoder.layers[0]
+    parts = (layer.self_attn, layer.linear1, layer.linear2, layer.norm1, layer.norm2)
+    tensors = (args[0] if args else kwargs.get("src"), *(p for part in parts for p in part.parameters()))
+    return not (torch.is_grad_enabled() and any(t is not None and t.requires_grad for t in tensors))
+
+
+MODE_SHY[nn.TransformerEncoder] = _drops_padding
 
 
 @register_vmap(F.scaled_dot_product_attention)

@@ -7,7 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from psg.factors import Rows
-from psg.rules._common import Dims, batched, sample_by_sample
+from psg.rules._common import Dims, batched
 from psg.transforms.registry import VmapInfo, register_vmap
 from psg.transforms.weights import attach_factors, shared_weight
 
@@ -24,14 +24,9 @@ def embedding(
     scale_grad_by_freq: bool = False,
     sparse: bool = False,
 ) -> Any:
-    if in_dims[1] is None:
-        return NotImplemented
     table = shared_weight(weight)
     if table is None:
-        # PyTorch's rule joins the samples' tables into one, where padding_idx holds for the first sample only and an
-        # id out of range reads another sample's table.
-        args = (input, weight, padding_idx, max_norm, norm_type, scale_grad_by_freq)
-        return sample_by_sample(F.embedding, info, in_dims[:6], *args)
+        return NotImplemented
     ids, num_rows = batched(info, in_dims[0], input), table.shape[0]
 
     def factors(grad: Tensor, ids: Tensor) -> tuple[Rows]:

@@ -1,4 +1,4 @@
-"""Channels-last memory formats, which PyTorch's vmap refuses to query or to set."""
+"""Memory formats. PyTorch's vmap refuses to query or to set channels-last, and copies where a sample would not."""
 
 from collections.abc import Callable
 from typing import Any
@@ -15,6 +15,10 @@ _CHANNELS_LAST = (torch.channels_last, torch.channels_last_3d)
 def _register(op: Callable[..., Tensor]) -> None:
     @register_vmap(op)
     def relayout(info: VmapInfo, in_dims: Dims, input: Tensor, *args: Any, **kwargs: Any) -> Any:
+        # A sample that is contiguous comes back as itself, which a later write would show.
+        plain = op is Tensor.contiguous and not (args or kwargs)
+        if plain and input.stride(0) and not input.is_contiguous() and input[0].is_contiguous():
+            return input, 0
         if kwargs.get("memory_format") not in _CHANNELS_LAST or any(dim is not None for dim in in_dims[1:]):
             return NotImplemented
         return op(input.flatten(0, 1), *args, **kwargs).unflatten(0, input.shape[:2]), 0

@@ -1,4 +1,4 @@
-"""Ops for which PyTorch's batch rule gives other gradients than the op itself. These run once for each sample."""
+"""Calls for which PyTorch's batch rule gives another result or gradient than the op. These run once for each sample."""
 
 from collections.abc import Callable
 from typing import Any
@@ -6,31 +6,65 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from psg.rules._common import Dims, sample_by_sample
-from psg.transforms.registry import VmapInfo, register_vmap
+from psg.transforms.op_loop import BROKEN
+from psg.transforms.torch_internals import is_batched, requires_grad
+
+Condition = Callable[..., bool]
 
 
-def _loop_when(applies: Callable[..., bool], *ops: Callable[..., Any]) -> None:
-    def register(op: Callable[..., Any]) -> None:
-        @register_vmap(op)
-        def looped(info: VmapInfo, in_dims: Dims, input: Any, *args: Any, **kwargs: Any) -> Any:
-            if not applies(input, *args, **kwargs):
-                return NotImplemented
-            return sample_by_sample(op, info, in_dims, input, *args, **kwargs)
+def _loops(names: str) -> Callable[[Condition], Condition]:
+    def register(condition: Condition) -> Condition:
+        BROKEN.update(dict.fromkeys(names.split(), condition))
+        return condition
 
-    for op in ops:
-        register(op)
+    return register
 
 
-def _differentiable_full_reduction(input: Tensor, *args: Any, **kwargs: Any) -> bool:
-    return input.requires_grad and not args and not kwargs
+@_loops("max min median nanmedian")
+def _shares_among_ties(input: Tensor, *args: Any, **kwargs: Any) -> bool:
+    """Over a whole tensor these share the gradient among ties. The rules reduce along an axis, which picks one."""
+    return not args and not kwargs and requires_grad(input)
 
 
-# Over a whole tensor these share the gradient among ties. PyTorch's rules reduce along an axis, which picks one.
-_loop_when(
-    _differentiable_full_reduction,
-    *(getattr(owner, name) for owner in (torch, Tensor) for name in ("max", "min", "median", "nanmedian")),
-)
+@_loops("select_scatter")  # scatters copies of the source, each of which gets the whole gradient
+@_loops("linalg_solve linalg_solve_ex linalg_lstsq")  # mistake the batch axis for an axis of the right-hand side
+@_loops("cross_entropy_loss")  # for the forms that psg's rule leaves
+def _always(*args: Any, **kwargs: Any) -> bool:
+    return True
 
-# PyTorch's rule scatters copies of the source, each of which gets the whole gradient.
-_loop_when(lambda *args, **kwargs: True, torch.select_scatter, Tensor.select_scatter)
+
+@_loops("index_fill index_fill_")
+def _fills_with_a_tensor(input: Tensor, dim: int, index: Tensor, value: Any) -> bool:
+    """The last sample's value would get the gradient of all."""
+    return isinstance(value, Tensor) and is_batched(value)
+
+
+@_loops("index_select")
+def _selects_with_a_number(input: Tensor, dim: int, index: Tensor) -> bool:
+    """The axis would keep its length."""
+    return index.ndim == 0
+
+
+@_loops("addmm addmm_ addmv addmv_ addr addr_ addbmm addbmm_")
+def _ignores_its_input(*args: Any, beta: Any = 1, **kwargs: Any) -> bool:
+    """With beta=0 the input may be uninitialised, and the rules let its NaNs through."""
+    return bool(beta == 0)
+
+
+@_loops("baddbmm baddbmm_")
+def _ignores_a_batched_input(input: Tensor, *args: Any, **kwargs: Any) -> bool:
+    return is_batched(input) and _ignores_its_input(**kwargs)
+
+
+@_loops("mul mul_ multiply multiply_ div div_ divide divide_ true_divide true_divide_")
+def _scales_fp16_by_a_wider_number(input: Any, other: Any, **kwargs: Any) -> bool:
+    """The rules round the number to fp16 first, where it may overflow."""
+    if not (isinstance(input, Tensor) and isinstance(other, Tensor)) or input.dtype == other.dtype:
+        return False
+    return any(a.dtype == torch.float16 and b.ndim == 0 and is_batched(b) for a, b in ((input, other), (other, input)))
+
+
+@_loops("embedding")
+def _has_a_table_for_each_sample(weight: Tensor, *args: Any, **kwargs: Any) -> bool:
+    """The rule joins the tables, so padding_idx holds for one sample and an id out of range reads another's table."""
+    return is_batched(weight)

@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from psg.rules._common import Dims, batched, sample_by_sample
+from psg.rules._common import Dims, batched
 from psg.transforms.registry import VmapInfo, register_vmap
 
 
@@ -29,8 +29,7 @@ def cross_entropy(
     expected = logits.shape if soft else (*logits.shape[:lead], *logits.shape[lead + 1 :])
     usual = size_average is None and reduce is None and reduction in ("none", "mean", "sum") and in_dims[2] is None
     if not usual or logits.ndim < 2 or labels.shape != expected or not labels.numel():
-        args = (input, target, weight, size_average, ignore_index, reduce, reduction, label_smoothing)
-        return sample_by_sample(F.cross_entropy, info, in_dims, *args)
+        return NotImplemented
     losses = F.cross_entropy(
         logits.flatten(0, lead - 1),
         labels.flatten(0, lead - 1),

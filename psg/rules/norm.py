@@ -125,6 +125,12 @@ def _dense(x: Tensor) -> Tensor:
     return x.contiguous()
 
 
+def _take_contiguous_gradient(output: Tensor) -> None:
+    """With one row, torch's CPU backward of batch norm can take channels-last for contiguous, and is then wrong."""
+    if output.is_cpu and output.requires_grad:
+        output.register_hook(lambda grad: grad if grad is None else grad.contiguous())
+
+
 @register_vmap(F.instance_norm)
 def instance_norm(
     info: VmapInfo,
@@ -144,6 +150,7 @@ def instance_norm(
         return NotImplemented
     w, b = weights.values
     output = F.instance_norm(x.flatten(0, 1), running_mean, running_var, w, b, use_input_stats, momentum, eps)
+    _take_contiguous_gradient(output)  # it is a batch norm of one row
     output, layout = output.unflatten(0, x.shape[:2]), _channel_layout(x)
     if in_dims[3] is None and in_dims[4] is None:
         return output, 0
@@ -173,6 +180,10 @@ def batch_norm(
     if weights is None or x.ndim < 3 or not fixed or running_mean is None or running_var is None:
         return NotImplemented
     w, b = weights.values
-    output = F.batch_norm(x.flatten(0, 1), running_mean, running_var, w, b, False, momentum, eps)
+    flat = x.flatten(0, 1)
+    one_row = len(flat) == 1 and flat.is_cpu
+    output = F.batch_norm(flat.contiguous() if one_row else flat, running_mean, running_var, w, b, False, momentum, eps)
+    if one_row:
+        _take_contiguous_gradient(output)
     output, layout = output.unflatten(0, x.shape[:2]), _channel_layout(x)
     return _attach(output, weights, x, running_mean, (_wide(running_var) + eps).rsqrt_(), layout, layout[2]), 0

@@ -16,6 +16,13 @@ _ELIGIBLE = (torch.float32, torch.bfloat16, torch.float16)
 _RESULT_DTYPES: dict[tuple[Any, ...], torch.dtype | None] = {}
 
 
+def governs(op: Op, args: Any) -> bool:
+    """Whether autocast is on and has a policy for this op as a whole."""
+    if not torch_internals.any_autocast_enabled():
+        return False
+    return any(torch_internals.has_autocast_policy(op.name, tensor.device.type) for tensor in tensors_in(args[:1]))
+
+
 def cast_arguments(func: Function, op: Op, args: Any, kwargs: dict[str, Any], level: int) -> Any:
     """`(args, kwargs)` as autocast would hand them to the op."""
     values = (*args, *kwargs.values())

@@ -10,6 +10,8 @@ from torch import Tensor
 from psg._errors import PsgError, PsgRuntimeError, is_out_of_memory, summary
 from psg.transforms import autocast, torch_internals
 from psg.transforms.guard import Guard
+from psg.transforms.indexing import Selections
+from psg.transforms.op_loop import BROKEN, loop_op
 from psg.transforms.ops import Function, Kind, Op, describe, tensors_in
 from psg.transforms.registry import RULES, Rule, VmapInfo
 from psg.transforms.signals import Groups, Stop
@@ -18,8 +20,6 @@ from psg.transforms.torch_internals import is_batched
 from psg.transforms.values import Values
 from psg.transforms.weights import Owner, owner_of, stand_in
 
-# torch's Python functions whose inner ops should meet their rules. A mode is off inside a function that it handles.
-TRANSPARENT: set[Function] = set()
 # Stand-ins that a model's own code got hold of. One outlives its pass only if that code has cached it.
 EXPOSED: weakref.WeakValueDictionary[int, Tensor] = weakref.WeakValueDictionary()
 
@@ -30,14 +30,15 @@ class Batching(Guard):
         state: ModelState,
         parameters: Mapping[str, Tensor],
         values: Values,
-        batch_size: int,
         deliver: Callable[[str, Any, str], None],
     ) -> None:
         super().__init__(state)
         self.values, self.level = values, values.level
         self.stand_ins: list[tuple[str, Tensor]] = []
         self._stopped: tuple[str, Groups] | None = None
-        self._info = VmapInfo(batch_size)
+        self.selections = Selections(self.level)
+        self._info = VmapInfo(values.batch_size)
+        self._inside: Function | None = None  # the Python function whose body is running
         self._deliver = deliver
         self._names = {id(parameter): name for name, parameter in parameters.items()}
         self._leaves: dict[int, Tensor] = {}
@@ -49,9 +50,11 @@ class Batching(Guard):
             return func(*args, **kwargs)
         try:
             self.inspect(op, args, kwargs)
-            if op.kind is Kind.COMPUTE:
-                return self._compute(func, op, args, kwargs)
-            return self._special(func, op, args, kwargs)
+            if op.kind is not Kind.COMPUTE:
+                return self._special(func, op, args, kwargs)
+            if op.random and (op.body is None or op.function in RULES):
+                return self._draw(func, op, args, kwargs)
+            return self._compute(func, op, args, kwargs)
         except Stop as stop:
             reason, groups = stop.reason, stop.groups
         except Exception as error:
@@ -70,13 +73,13 @@ class Batching(Guard):
         if self._stopped:
             raise Stop(*self._stopped)
 
+    def _draw(self, func: Function, op: Op, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        torch_internals.below_level(self.values.draws.before_draw, op.name, (*args, *kwargs.values()))
+        result = self._compute(func, op, args, kwargs)
+        torch_internals.below_level(self.values.draws.after_draw)
+        return result
+
     def _compute(self, func: Function, op: Op, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        if func in TRANSPARENT:
-            with self:
-                return torch_internals.body_of(func)(*args, **kwargs)
-        if op.random:
-            generator = next((v for v in (*args, *kwargs.values()) if isinstance(v, torch.Generator)), None)
-            torch_internals.below_level(self.values.draws.before_draw, op.name, generator)
         if op.name == "data=":
             if any(map(is_batched, tensors_in(args))):
                 raise Stop("a tensor's .data is replaced")
@@ -84,17 +87,43 @@ class Batching(Guard):
             return func(*args)
         result = self._try_rule(op, args, kwargs)
         if result is NotImplemented:
-            # Without autograd a parameter is a constant: what follows from it is computed once, and may be stored.
-            if torch.is_grad_enabled():
-                args = self._substitute(args)
-                if kwargs:
-                    kwargs = dict(zip(kwargs, self._substitute(kwargs.values()), strict=True))
-            if torch_internals.any_autocast_enabled() and torch_internals.current_level() == self.level:
-                args, kwargs = autocast.cast_arguments(func, op, args, kwargs, self.level)
-            result = func(*args, **kwargs)
+            # A body may call a C function that goes by the Python function's name.
+            if op.body and func is not self._inside and not autocast.governs(op, args):
+                return self._step_inside(func, op.body, args, kwargs)
+            result = self._generic(func, op, args, kwargs)
         if type(result) is Tensor and not result.is_floating_point() and is_batched(result):
             self.values.follow(op, args, kwargs, result)
         return result
+
+    def _step_inside(self, func: Function, body: Function, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """A mode is off inside a function that it handles. There ops would miss their rules and checks."""
+        outer, self._inside = self._inside, func
+        try:
+            with self:
+                return body(*args, **kwargs)
+        finally:
+            self._inside = outer
+
+    def _generic(self, func: Function, op: Op, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        # Without autograd a parameter is a constant: what follows from it is computed once, and may be stored.
+        if torch.is_grad_enabled():
+            args = self._substitute(args)
+            if kwargs:
+                kwargs = dict(zip(kwargs, self._substitute(kwargs.values()), strict=True))
+        broken = BROKEN.get(op.name)
+        if broken and broken(*args, **kwargs) and any(map(is_batched, tensors_in((*args, *kwargs.values())))):
+            self._need_own_level(op)
+            return torch_internals.below_level(loop_op, func, op, args, kwargs, self.level, self._info.batch_size)
+        if torch_internals.any_autocast_enabled() and torch_internals.current_level() == self.level:
+            args, kwargs = autocast.cast_arguments(func, op, args, kwargs, self.level)
+        result = func(*args, **kwargs)
+        if op.name == "__getitem__":
+            self.selections.follow(args[0], args[1], result)
+        return result
+
+    def _need_own_level(self, op: Op) -> None:
+        if torch_internals.current_level() != self.level:
+            raise Stop(f"{op.name} is called inside another function transform")
 
     def _special(self, func: Function, op: Op, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if op.kind is Kind.AUTOGRAD:
@@ -105,7 +134,7 @@ class Batching(Guard):
                 return result
             if torch_internals.current_level() != self.level or any(is_batched(t) or t.requires_grad for t in tensors):
                 name = f"{args[0].__name__}.apply" if args and isinstance(args[0], type) else op.name
-                raise Stop(f"{name} has a backward of its own, which must see one sample at a time")
+                raise Stop(f"{name} may have a backward of its own, which must see one sample at a time")
         if not any(map(is_batched, tensors)):
             return func(*args, **kwargs)
         if op.kind is Kind.DETACH:
@@ -113,8 +142,8 @@ class Batching(Guard):
         if op.kind is Kind.PHYSICAL or torch_internals.current_level() != self.level:
             raise Stop(f"{op.name} has no meaning for a vmapped tensor")
         if op.kind is Kind.REQUIRES_GRAD:
-            return torch_internals.unwrap(tensors[0], self.level)[0].requires_grad
-        return torch_internals.below_level(self.values.read, func, op, tensors[0])
+            return torch_internals.requires_grad(tensors[0])
+        return torch_internals.below_level(self.values.read, func, op, args, kwargs)
 
     def _leaf(self, parameter: Tensor) -> Tensor:
         """The parameter's stand-in. Call it below the vmap level."""
@@ -148,8 +177,7 @@ class Batching(Guard):
         rule = RULES.get(op.function)
         if rule is None or kwargs.get("out") is not None:
             return NotImplemented
-        if torch_internals.current_level() != self.level:
-            raise Stop(f"{op.name} is called inside another function transform")
+        self._need_own_level(op)
         bound, rest = rule.bind(args, kwargs)
         if rest and any(is_batched(t) or id(t) in self._names for t in tensors_in(rest.values())):
             return NotImplemented  # in_dims has no place for a keyword

@@ -2,6 +2,7 @@
 
 import functools
 import random
+from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
@@ -26,21 +27,30 @@ def _just_seeded() -> bool:
 
 
 class Draws:
-    """Watches the global generators over one forward pass. Enter it outside the vmap level."""
+    """Watches the global generators over one forward pass. Enter it outside the vmap level.
+
+    A loss that seeds or rewinds a generator gives all samples the same numbers in the loop, and different ones in
+    vmap. So between draws a generator must stay where the last one left it.
+    """
 
     def __init__(self, device: torch.device) -> None:
         self._device = device
+        self._drew = False
 
     def __enter__(self) -> "Draws":
         self._seeded = torch.get_rng_state() if _just_seeded() else None
         if self._seeded is not None:
-            torch.rand((), device="cpu")  # from here on, a generator that is just seeded was seeded by the loss
-        self._torch, self._python = self._torch_states(), _python_states()
+            torch.rand((), device="cpu")  # or else seeding it again would go unseen
+        self._start = self._expected = self._torch_states()
+        self._python = _python_states()
         return self
 
     def __exit__(self, kind: type[BaseException] | None, *details: object) -> None:
-        if self._seeded is not None and torch.equal(torch.get_rng_state(), self._torch[0]):
+        rewound = kind is None and self._drew and self._moved()
+        if self._seeded is not None and torch.equal(torch.get_rng_state(), self._start[0]):
             torch.set_rng_state(self._seeded)
+        if rewound:
+            raise Stop("the loss resets a generator after drawing from it")
         if kind is None and _python_states() != self._python:
             raise Stop("the loss draws from Python's or NumPy's generator, which vmap cannot do for each sample")
 
@@ -49,10 +59,16 @@ class Draws:
             return [torch.get_rng_state()]
         return [torch.get_rng_state(), torch.get_device_module(self._device).get_rng_state(self._device)]
 
-    def any_so_far(self) -> bool:
-        return not all(map(torch.equal, self._torch, self._torch_states()))
+    def _moved(self) -> bool:
+        return not all(map(torch.equal, self._expected, self._torch_states()))
 
-    def before_draw(self, name: str, generator: torch.Generator | None) -> None:
-        """A loss that seeds a generator gives all samples the same numbers in the loop, and different ones in vmap."""
-        if generator is not None or _just_seeded():
+    def any_so_far(self) -> bool:
+        return self._drew or self._moved()
+
+    def before_draw(self, name: str, arguments: Iterable[Any]) -> None:
+        if any(isinstance(value, torch.Generator) for value in arguments) or self._moved():
             raise Stop(f"{name} draws from a generator that the loss controls")
+
+    def after_draw(self) -> None:
+        before, self._expected = self._expected, self._torch_states()
+        self._drew = self._drew or not all(map(torch.equal, before, self._expected))

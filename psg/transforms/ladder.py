@@ -15,6 +15,7 @@ from psg.transforms.job import Job, Sink, Use
 from psg.transforms.passes import Outcome, single_pass, vmapped_pass
 from psg.transforms.signals import Groups, Stop
 from psg.transforms.state import ModelState
+from psg.transforms.unwatched import modes_kept_out
 
 # Each split repeats the forward pass up to that point, so beyond these limits the loop is quicker.
 _MAX_SPLITS = 3
@@ -39,7 +40,7 @@ class Ladder:
             )
         size = self.job.samples.size
         step = self.job.chunk_size or max(1, size)
-        with torch.inference_mode(False), torch.enable_grad(), _eager():
+        with torch.inference_mode(False), torch.enable_grad(), _eager(), modes_kept_out(self.job.model):
             self._state = ModelState(self.job.model)
             try:
                 reason = _obstacle(self.job)

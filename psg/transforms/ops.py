@@ -2,6 +2,7 @@
 
 import enum
 import functools
+import inspect
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -21,42 +22,26 @@ class Kind(enum.Enum):
     DETACH = enum.auto()
     PHYSICAL = enum.auto()  # about a tensor's memory or its place in the graph, which a vmapped one lacks
     AUTOGRAD = enum.auto()  # starts a backward pass or steps into one, and so would see the whole batch
-    FOREIGN = enum.auto()  # its backward is not torch's, and so may mix samples
+    FOREIGN = enum.auto()  # its code is not torch's, and so may mix samples in the backward pass
 
 
 _NAMES = {
     Kind.METADATA: "shape dtype device ndim layout size dim numel nelement ndimension __len__ is_floating_point "
     "is_complex element_size itemsize is_cuda is_cpu is_meta is_sparse is_nested is_quantized get_device "
     "_set_grad_enabled",
-    Kind.READ: "__bool__ __int__ __float__ __complex__ __index__ item tolist is_nonzero",
+    Kind.READ: "__bool__ __int__ __float__ __complex__ __index__ item tolist is_nonzero equal allclose "
+    "_nested_tensor_from_mask_left_aligned",
     Kind.REQUIRES_GRAD: "requires_grad",
     Kind.DETACH: "detach data",
     Kind.PHYSICAL: "grad grad_fn is_leaf retains_grad _base _version _is_view data_ptr storage untyped_storage "
-    "storage_offset is_set_to numpy __array__ __dlpack__ __repr__ __format__ __reduce_ex__ __deepcopy__",
+    "storage_offset is_set_to numpy __array__ __dlpack__ __repr__ __format__ __reduce_ex__ __deepcopy__ "
+    "as_strided as_strided_ as_strided_copy as_strided_scatter",
     Kind.AUTOGRAD: "backward register_hook register_post_accumulate_grad_hook retain_grad requires_grad_ "
     "requires_grad= grad= detach_",
 }
 _KINDS = {name: kind for kind, names in _NAMES.items() for name in names.split()}
-# Parts of the names of random functions that are no ATen operator.
-_RANDOM_IN_PYTHON = ("dropout", "gumbel", "fractional_max_pool", "kaiming", "lowrank")
-_WRITERS = {"__setitem__", "data="} | {
-    f"__i{name}__"
-    for name in (
-        "add",
-        "sub",
-        "mul",
-        "div",
-        "truediv",
-        "floordiv",
-        "mod",
-        "pow",
-        "and",
-        "or",
-        "xor",
-        "lshift",
-        "rshift",
-    )
-}
+_AUGMENTED = "add sub mul div truediv floordiv mod pow and or xor lshift rshift"
+_WRITERS = {"__setitem__", "data="} | {f"__i{name}__" for name in _AUGMENTED.split()}
 
 
 @dataclass(frozen=True, slots=True)
@@ -66,6 +51,13 @@ class Op:
     writes: bool  # into its first argument
     random: bool
     function: Function  # the op in its usual spelling, under which rules and checks are filed
+    body: Function | None  # for a function written in Python: a form of it whose own ops reach the mode
+
+
+def _is_foreign(function: Function) -> bool:
+    if inspect.isfunction(function):
+        return bool(function.__globals__.get("__name__", "").partition(".")[0] != "torch")
+    return torch_internals.operator_namespace(function) not in (None, "aten", "prims", "profiler")
 
 
 @functools.lru_cache(maxsize=4096)
@@ -75,13 +67,15 @@ def describe(function: Function) -> Op:
         name = getattr(function.__self__, "__name__", "") + "=" * (name == "__set__")  # type: ignore[attr-defined]
     if getattr(function, "__module__", None) == "torch.autograd":
         kind = Kind.AUTOGRAD
-    elif torch_internals.operator_namespace(function) not in (None, "aten", "prims", "profiler"):
+    elif _is_foreign(function):
         kind = Kind.FOREIGN
     else:
         kind = _KINDS.get(name, Kind.COMPUTE)
     writes = kind is not Kind.AUTOGRAD and (name in _WRITERS or (name.endswith("_") and not name.endswith("__")))
-    random = torch_internals.draws_random_numbers(name) or any(word in name for word in _RANDOM_IN_PYTHON)
-    return Op(name, kind, writes, random, torch_internals.usual_spelling(function, name))
+    # Fractional pooling draws in Python code that has no body of its own to run.
+    random = torch_internals.draws_random_numbers(name) or name.startswith("fractional_max_pool")
+    body = torch_internals.body_of(function) if kind is Kind.COMPUTE else None
+    return Op(name, kind, writes, random, torch_internals.usual_spelling(function, name), body)
 
 
 def tensors_in(values: Iterable[Any]) -> Iterator[Tensor]:

@@ -69,14 +69,15 @@ def _forward(
         torch_internals.vmap_level(len(rows)) as level,
         torch.autograd.graph.disable_saved_tensors_hooks(_RECOMPUTED),
     ):
-        values = Values(level, draws)
-        mode = Batching(state, job.parameters, values, len(rows), deliver)
+        values = Values(level, len(rows), draws)
+        mode = Batching(state, job.parameters, values, deliver)
         sample = job.samples.vmapped(rows, lambda t: values.mark_fixed(torch_internals.wrap(t, level)), mode.stop)
         try:
             with mode:
                 loss = job.loss(sample).reshape(())  # an op, in case the loss is itself a parameter
         finally:
             mode.raise_if_stopped()
+        mode.selections.check()
         losses, dim = torch_internals.unwrap(loss, level)
     return losses.expand(len(rows)) if dim is None else losses, mode.stand_ins, values.was_read
 

@@ -1,10 +1,11 @@
 """A model's state at the call: what a forward pass changed in it, and how to put it back."""
 
+import functools
 import operator
 from collections import OrderedDict, deque
 from collections.abc import Iterator
 from dataclasses import dataclass
-from itertools import chain, compress, filterfalse, repeat
+from itertools import chain, compress, filterfalse
 from typing import Any
 
 import torch
@@ -13,7 +14,7 @@ from torch import Tensor, nn
 from psg._errors import PsgRuntimeError
 from psg.transforms import torch_internals
 
-_CONTAINERS = frozenset({dict, OrderedDict, list, set, deque})
+_CONTAINERS = (OrderedDict, dict, list, set, deque)
 _DELETED = object()
 # Small buffers are copied up front, since some ops write to them unannounced. The rest are copied on a write.
 _SMALL = 1 << 18
@@ -48,9 +49,29 @@ def _overwrite(tensor: Tensor, value: Tensor) -> None:
         tensor.data = value.clone()
 
 
+@functools.cache
+def _plain_type(kind: type) -> Any:
+    """The built-in container that `kind` is or extends. Its methods serve where a subclass forbids or alters them."""
+    return next((plain for plain in _CONTAINERS if issubclass(kind, plain)), None)
+
+
+def _snapshot(container: Any) -> Any:
+    if type(container) in _CONTAINERS:
+        return container.copy()
+    plain = _plain_type(type(container))  # type: ignore[arg-type]
+    return dict(plain.items(container)) if isinstance(container, dict) else plain(plain.__iter__(container))
+
+
 def _refill(container: Any, content: Any) -> None:
-    container.clear()
-    (container.update if isinstance(container, dict | set) else container.extend)(content)
+    plain = _plain_type(type(container))  # type: ignore[arg-type]
+    plain.clear(container)
+    (plain.update if isinstance(container, dict | set) else plain.extend)(container, content)
+
+
+def _of_type(values: list[Any], kinds: list[type], wanted: Any) -> Iterator[Any]:
+    """`kinds` are the types of `values`. A model has thousands of attributes, so the loop over them is left to C."""
+    chosen = {kind for kind in set(kinds) if issubclass(kind, wanted)}
+    return compress(values, map(chosen.__contains__, kinds))
 
 
 def _edited(container: Any, content: Any) -> bool:
@@ -77,7 +98,7 @@ def _address(tensor: Tensor) -> int:
 
 
 class ModelState:
-    """Covers parameters, buffers, and each module's attributes, down to the items of its lists, sets and dicts."""
+    """Covers parameters, buffers, and each module's attributes, down through nested containers to their tensors."""
 
     def __init__(self, model: nn.Module) -> None:
         self.modules = dict(model.named_modules())
@@ -85,25 +106,40 @@ class ModelState:
         self._copies: dict[int, tuple[Tensor, Tensor]] = {}
         self._written: set[int] = set()
         self._by_address: dict[int, list[Tensor]] | None = None
-        # A model has thousands of attributes, most of them empty tables of hooks, so these loops are left to C.
-        namespaces = [vars(module) for module in self.modules.values()]
-        values = list(chain.from_iterable(map(dict.values, namespaces)))
-        kinds = list(map(type, values))
-        containers = list(compress(values, map(_CONTAINERS.__contains__, kinds)))
-        self._filled = [(container, container.copy()) for container in chain(namespaces, filter(None, containers))]
-        self._empty = list(filterfalse(None, containers))
-        tables = filter(None, chain.from_iterable(map(torch_internals.registered_tensors, self.modules.values())))
-        registered = (tensor for table in tables for _, tensor in table.items() if tensor is not None)
-        for tensor in chain(registered, compress(values, map(operator.is_, kinds, repeat(Tensor)))):
-            self._track(tensor)
+        self._filled: list[tuple[Any, Any]] = []  # each container with what it held
+        self._empty: list[Any] = []  # mostly tables of hooks
+        tables = [table for module in self.modules.values() for table in torch_internals.registered_tensors(module)]
+        for table in filter(None, tables):
+            for _, tensor in table.items():
+                if tensor is not None:
+                    self._track(tensor, eagerly=True)
+        self._walk([vars(module) for module in self.modules.values()])
         self._versions = {key: torch_internals.version(tensor) for key, tensor in self._tensors.items()}
         self._autograd = [(p, p.requires_grad, p.grad) for p in self._tensors.values() if isinstance(p, nn.Parameter)]
 
-    def _track(self, tensor: Tensor) -> None:
+    def _walk(self, containers: list[Any]) -> None:
+        """Records the modules' namespaces and all that is nested in them, a level at a time."""
+        seen: set[int] = set()
+        top = True
+        while containers:
+            seen.update(map(id, containers))
+            self._filled += [(c, _snapshot(c)) for c in containers if not isinstance(c, tuple)]
+            values = list(chain.from_iterable(c.values() if isinstance(c, dict) else c for c in containers))
+            kinds = list(map(type, values))
+            for tensor in _of_type(values, kinds, Tensor):
+                if id(tensor) not in self._tensors:
+                    self._track(tensor, eagerly=top)  # a container may hold thousands
+            inner = list(_of_type(values, kinds, _CONTAINERS))
+            self._empty += filterfalse(None, inner)
+            filled = filter(None, chain(inner, _of_type(values, kinds, tuple)))
+            containers, top = list({id(c): c for c in filled if id(c) not in seen}.values()), False
+
+    def _track(self, tensor: Tensor, *, eagerly: bool) -> None:
         if torch_internals.is_batched(tensor):
             return
         self._tensors[id(tensor)] = tensor
-        if not isinstance(tensor, nn.Parameter) and tensor.numel() <= _SMALL and tensor.layout is torch.strided:
+        plain = not isinstance(tensor, nn.Parameter) and tensor.layout is torch.strided
+        if eagerly and plain and tensor.numel() <= _SMALL:
             self._copy(tensor)
 
     def _copy(self, tensor: Tensor) -> None:
@@ -142,9 +178,9 @@ class ModelState:
 
     def _take_edits(self) -> Iterator[Change]:
         edited = [(container, content) for container, content in self._filled if _edited(container, content)]
-        edited += [(container, type(container)()) for container in filter(None, self._empty)]
+        edited += [(container, {}) for container in {id(c): c for c in filter(None, self._empty)}.values()]
         for container, content in edited:
-            now = container.copy()
+            now = _snapshot(container)
             _refill(container, content)
             prefix, registered = self._locate(container)
             if not isinstance(container, dict):

@@ -17,6 +17,7 @@ is_batched: Callable[[Tensor], bool] = _C.is_batchedtensor
 current_level: Callable[[], int | None] = _C.maybe_current_level
 any_autocast_enabled: Callable[[], bool] = torch._C._is_any_autocast_enabled
 autocast_disabled: Callable[[], contextlib.AbstractContextManager[None]] = torch._C._DisableAutocast  # type: ignore[assignment]
+modes_disabled: Callable[[], contextlib.AbstractContextManager[None]] = torch._C.DisableTorchFunction
 
 
 @contextlib.contextmanager
@@ -49,6 +50,13 @@ def wrap(tensor: Tensor, level: int, dim: int = 0) -> Tensor:
 def unwrap(tensor: Tensor, level: int) -> tuple[Tensor, int | None]:
     """The physical tensor and its batch axis, which is None if all samples share the tensor."""
     return _C._unwrap_batched(tensor, level)  # type: ignore[no-any-return]
+
+
+def requires_grad(tensor: Tensor) -> bool:
+    """The truth, where a vmapped tensor always says False."""
+    while is_batched(tensor):
+        tensor = _C.get_unwrapped(tensor)
+    return tensor.requires_grad
 
 
 def version(tensor: Tensor) -> int:
@@ -116,10 +124,12 @@ def has_autocast_policy(name: str, device_type: str) -> bool:
     )
 
 
-@functools.cache
-def body_of(function: Callable[..., Any]) -> Callable[..., Any]:
+def body_of(function: Callable[..., Any]) -> Callable[..., Any] | None:
     """One of torch's Python functions without its hand-over to modes, so that a mode sees the ops inside it."""
+    if not isinstance(function, types.FunctionType) or "handle_torch_function" not in function.__code__.co_names:
+        return None
     never = {f"has_torch_function{kind}": lambda *args: False for kind in ("", "_unary", "_variadic")}
-    body = types.FunctionType(function.__code__, function.__globals__ | never, None, function.__defaults__)
+    namespace = function.__globals__ | never
+    body = types.FunctionType(function.__code__, namespace, None, function.__defaults__, function.__closure__)
     body.__kwdefaults__ = function.__kwdefaults__
     return body

@@ -6,7 +6,8 @@ from torch import Tensor
 
 from psg.transforms import torch_internals
 from psg.transforms.draws import Draws
-from psg.transforms.ops import Function, Op, tensors_in
+from psg.transforms.op_loop import each_sample
+from psg.transforms.ops import Function, Op, map_tensors, tensors_in
 from psg.transforms.signals import Stop
 
 _MARK = "_psg_fixed_at"
@@ -20,8 +21,8 @@ class Values:
     read. Those are tracked for integers and booleans, which covers masks and lengths at little cost.
     """
 
-    def __init__(self, level: int, draws: Draws) -> None:
-        self.level, self.draws = level, draws
+    def __init__(self, level: int, batch_size: int, draws: Draws) -> None:
+        self.level, self.batch_size, self.draws = level, batch_size, draws
         self.was_read = False
 
     def mark_fixed(self, tensor: Tensor) -> Tensor:
@@ -39,16 +40,22 @@ class Values:
         if not op.random and all(map(self._is_fixed, tensors_in((*args, *kwargs.values())))):
             self.mark_fixed(result)
 
-    def read(self, func: Function, op: Op, tensor: Tensor) -> Any:
-        """What `func(tensor)` gives for every sample. Call it below the vmap level."""
-        if not self._is_fixed(tensor) and self.draws.any_so_far():
+    def read(self, func: Function, op: Op, args: Any, kwargs: dict[str, Any]) -> Any:
+        """What the call gives for every sample. Call it below the vmap level."""
+        if not all(map(self._is_fixed, tensors_in((*args, *kwargs.values())))) and self.draws.any_so_far():
             raise Stop(f"{op.name} reads a value that may be random")
         self.was_read = True
-        physical, dim = torch_internals.unwrap(tensor, self.level)
-        values = [func(sample) for sample in physical.detach().cpu().unbind(dim or 0)]
+        samples = each_sample(map_tensors(self._on_host, (args, kwargs)), self.level, self.batch_size)
+        values = [func(*positional, **named) for positional, named in samples]
         groups: dict[str, list[int]] = {}
         for position, value in enumerate(values):
             groups.setdefault(repr(value), []).append(position)
         if len(groups) > 1:
             raise Stop(f"{op.name} reads a value that differs between samples", list(groups.values()))
         return values[0]
+
+    def _on_host(self, tensor: Tensor) -> Tensor:
+        """One wait for the device, not one for each sample."""
+        physical, dim = torch_internals.unwrap(tensor, self.level)
+        physical = physical.detach().cpu()
+        return physical if dim is None else torch_internals.wrap(physical, self.level, dim)

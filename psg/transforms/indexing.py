@@ -1,0 +1,63 @@
+"""Where indexing under vmap departs from indexing one sample."""
+
+import numbers
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from psg.transforms import torch_internals
+from psg.transforms.op_loop import BROKEN
+from psg.transforms.signals import Stop
+from psg.transforms.torch_internals import is_batched
+
+
+def _items(index: Any) -> tuple[Any, ...]:
+    # torch reads a list that holds slices or sequences as a tuple.
+    nested = isinstance(index, list) and not all(isinstance(item, numbers.Integral) for item in index)
+    return tuple(index) if isinstance(index, tuple) or nested else (index,)
+
+
+def _is_number(item: Any) -> bool:
+    if isinstance(item, Tensor):
+        return item.ndim == 0 and item.dtype not in (torch.bool, torch.uint8)
+    return isinstance(item, numbers.Integral) and not isinstance(item, bool)
+
+
+def _is_advanced(item: Any) -> bool:
+    return not (item is None or item is ... or isinstance(item, slice) or _is_number(item))
+
+
+def _is_own_number(item: Any) -> bool:
+    """Whether each sample has a number of its own here. One sample selects with it; vmap takes it for an array."""
+    return isinstance(item, Tensor) and is_batched(item) and _is_number(item)
+
+
+def _moves_axes(tensor: Tensor, index: Any) -> bool:
+    items = _items(index)
+    return any(map(_is_own_number, items)) and any(map(_is_advanced, items))
+
+
+BROKEN["__getitem__"] = _moves_axes
+# PyTorch's rule lines the value up with the wrong axes, and takes no per-sample mask.
+BROKEN["__setitem__"] = lambda tensor, index, value: any(_is_advanced(i) or _is_own_number(i) for i in _items(index))
+BROKEN["index_put"] = BROKEN["index_put_"] = lambda *args, **kwargs: True
+
+
+class Selections:
+    """`tensor[number]` is a view, but a copy where each sample has its own number. Only a write would tell."""
+
+    def __init__(self, level: int) -> None:
+        self._level = level
+        self._watched: list[tuple[Tensor, int]] = []
+
+    def follow(self, tensor: Tensor, index: Any, result: Tensor) -> None:
+        items = _items(index)
+        if any(map(_is_own_number, items)) and not any(map(_is_advanced, items)):
+            for part in (tensor, result):
+                physical = torch_internals.unwrap(part, self._level)[0]
+                self._watched.append((physical, torch_internals.version(physical)))
+
+    def check(self) -> None:
+        if any(torch_internals.version(tensor) != version for tensor, version in self._watched):
+            raise Stop("a view that each sample picks with an index of its own is written to")
