@@ -47,6 +47,7 @@ CALLS = {
     "select_scatter": lambda h, v, i: torch.select_scatter(h, v[:1], 1, 2),
     "solve": lambda h, v, i: torch.linalg.solve(h, v) + torch.linalg.solve_ex(h, torch.eye(4, dtype=h.dtype)).result,
     "lstsq": lambda h, v, i: torch.linalg.lstsq(h, v[:1], driver="gelsd").solution,
+    "native_group_norm": lambda h, v, i: torch.native_group_norm(h[None], v[0], v[1], 1, 4, 4, 2, 1e-5)[0],
     "addmm": lambda h, v, i: torch.addmm(nans(v.detach()), h[0], v, beta=0),
     "addmv": lambda h, v, i: torch.addmv(nans(h[0, 0]), h[0], v[0], beta=0),
     "baddbmm": lambda h, v, i: torch.baddbmm(nans(h), h, v[None], beta=0),

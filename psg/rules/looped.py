@@ -28,6 +28,7 @@ def _shares_among_ties(input: Tensor, *args: Any, **kwargs: Any) -> bool:
 
 @_loops("select_scatter")  # scatters copies of the source, each of which gets the whole gradient
 @_loops("linalg_solve linalg_solve_ex linalg_lstsq")  # mistake the batch axis for an axis of the right-hand side
+@_loops("native_group_norm")  # reads the shape from the tensor, where the op goes by its arguments
 @_loops("cross_entropy_loss")  # for the forms that psg's rule leaves
 def _always(*args: Any, **kwargs: Any) -> bool:
     return True
