@@ -21,7 +21,8 @@ def check_room(job: Job) -> None:
         raise PsgMemoryError(
             f"the result would take {size / 1e9:,.1f} GB ({job.samples.size:,} samples x {count:,} values), and "
             f"{job.device} has {room / 1e9:,.1f} GB available. Pass fewer samples a call; chunk_size does not shrink "
-            "the result. A clipped sum or norms need no such result: that is the job of clipped_grads and grad_norms."
+            "the result. A clipped sum or norms need no such result: that is the job of the planned clipped_grads and "
+            "grad_norms."
         )
 
 
