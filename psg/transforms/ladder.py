@@ -40,8 +40,9 @@ class Ladder:
             )
         size = self.job.samples.size
         step = self.job.chunk_size or max(1, size)
-        with torch.inference_mode(False), torch.enable_grad(), _eager(), modes_kept_out(self.job.model):
-            self._state = ModelState(self.job.model)
+        modules = dict(self.job.model.named_modules())
+        with torch.inference_mode(False), torch.enable_grad(), _eager(), modes_kept_out(modules.values()):
+            self._state = ModelState(modules)
             try:
                 reason = _obstacle(self.job)
                 for start in range(0, size, step):

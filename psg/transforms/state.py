@@ -100,8 +100,8 @@ def _address(tensor: Tensor) -> int:
 class ModelState:
     """Covers parameters, buffers, and each module's attributes, down through nested containers to their tensors."""
 
-    def __init__(self, model: nn.Module) -> None:
-        self.modules = dict(model.named_modules())
+    def __init__(self, modules: dict[str, nn.Module]) -> None:
+        self.modules = modules  # by name, as named_modules() gives them
         self._tensors: dict[int, Tensor] = {}
         self._copies: dict[int, tuple[Tensor, Tensor]] = {}
         self._written: set[int] = set()

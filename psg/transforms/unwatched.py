@@ -1,7 +1,7 @@
 """Modules that compute something else whenever a torch function mode is active. The loop runs them with none."""
 
 import contextlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from typing import Any
 
 from torch import nn
@@ -14,10 +14,10 @@ MODE_SHY: dict[type[nn.Module], Callable[..., bool]] = {}
 
 
 @contextlib.contextmanager
-def modes_kept_out(model: nn.Module) -> Iterator[None]:
+def modes_kept_out(modules: Collection[nn.Module]) -> Iterator[None]:
     with contextlib.ExitStack() as stack:
         for kind, condition in MODE_SHY.items():
-            for module in model.modules():
+            for module in modules:
                 if isinstance(module, kind):
                     _hook(module, condition, stack)
         yield
