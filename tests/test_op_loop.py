@@ -27,6 +27,11 @@ def assign(tensor, index, value):
     return tensor
 
 
+def halved(tensor):
+    tensor.reshape(-1).mul_(0.5)
+    return tensor
+
+
 def nans(like):
     return torch.full_like(like, torch.nan)
 
@@ -39,6 +44,8 @@ CALLS = {
     "own mask on a view": lambda h, v, i: (assign(h.mT, h.mT > 0, 0.0), h @ v)[1],
     "own number beside an array": lambda h, v, i: (h @ v)[None][T([0, 0]), :, i[0]],
     "contiguous": lambda h, v, i: (h[:, 1].contiguous().mul_(2), h @ v)[1],
+    "a write through a reshape of gathered columns": lambda h, v, i: halved(h[0][:, i]) @ v,
+    "a write through a reshape of a gathered parameter": lambda h, v, i: h @ halved(v[:, i]),
     "index_put": lambda h, v, i: h[0].index_put((i // 2,), v[0], accumulate=True),
     "index_put_": lambda h, v, i: torch.ops.aten.index_put_.default(h[0], [None, i], v[0]),
     "index_fill": lambda h, v, i: torch.ones(4, dtype=h.dtype).index_fill(0, T([1]), v[0, 0]) * h,

@@ -10,7 +10,7 @@ from torch import Tensor
 from psg._errors import PsgError, PsgRuntimeError, is_out_of_memory, summary
 from psg.transforms import autocast, torch_internals
 from psg.transforms.guard import Guard
-from psg.transforms.indexing import Selections
+from psg.transforms.indexing import Selections, laid_out_as_for_one_sample
 from psg.transforms.op_loop import BROKEN, loop_op
 from psg.transforms.ops import Function, Kind, Op, describe, tensors_in
 from psg.transforms.registry import RULES, Rule, VmapInfo
@@ -119,6 +119,7 @@ class Batching(Guard):
         result = func(*args, **kwargs)
         if op.name == "__getitem__":
             self.selections.follow(args[0], args[1], result)
+            return laid_out_as_for_one_sample(args[0], args[1], result, self.level)
         return result
 
     def _need_own_level(self, op: Op) -> None:
