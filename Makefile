@@ -5,13 +5,16 @@ BIN = $(VENV)/bin
 # Keeps freed memory in the process. Otherwise page faults, not the contenders, decide the timings on a CPU.
 ALLOCATOR ?= glibc.malloc.mmap_max=0:glibc.malloc.trim_threshold=20000000000
 
-.PHONY: demo test lint bench selftest
+.PHONY: demo test sweep-ops lint bench selftest
 
 demo: $(VENV)/.demo
 	$(BIN)/python examples/demo.py
 
 test: $(VENV)/.dev
 	OMP_NUM_THREADS=1 $(BIN)/python -m pytest -q -n auto --maxprocesses 4 --dist loadfile $(ARGS)
+
+sweep-ops: $(VENV)/.dev
+	OMP_NUM_THREADS=1 $(BIN)/python -m tests.op_db $(ARGS)
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .

@@ -1,6 +1,5 @@
 """What the public functions share: the checks on their arguments, and the run."""
 
-import numbers
 import warnings
 import weakref
 from typing import Any
@@ -13,6 +12,7 @@ from psg._batch import Batch
 from psg._errors import PsgTypeError, PsgValueError
 from psg.transforms.job import Job, Sink
 from psg.transforms.ladder import Ladder
+from psg.transforms.registry import is_integer
 
 _warned: dict[int, set[str]] = {}
 
@@ -20,12 +20,7 @@ _warned: dict[int, set[str]] = {}
 def prepare(model: nn.Module, batch: Any, loss_fn: _loss.LossFn | None, chunk_size: int | None) -> Job:
     if not isinstance(model, nn.Module):
         raise PsgTypeError(f"model must be a torch.nn.Module, not {type(model).__name__}")
-    if chunk_size is not None:
-        if isinstance(chunk_size, bool) or not isinstance(chunk_size, numbers.Integral):
-            raise PsgTypeError(f"chunk_size must be a positive integer or None, not {chunk_size!r}")
-        if chunk_size < 1:
-            raise PsgValueError(f"chunk_size must be a positive integer or None, not {chunk_size}")
-        chunk_size = int(chunk_size)
+    chunk_size = checked_chunk_size(chunk_size)
     parameters: dict[str, Tensor] = {}
     for name, parameter in model.named_parameters():
         if nn.parameter.is_lazy(parameter):
@@ -37,6 +32,16 @@ def prepare(model: nn.Module, batch: Any, loss_fn: _loss.LossFn | None, chunk_si
     samples = Batch(batch)
     device = _common_device(parameters, samples.tensors)
     return Job(model, parameters, device, samples, _loss.resolve(model, batch, loss_fn), chunk_size)
+
+
+def checked_chunk_size(chunk_size: Any) -> int | None:
+    if chunk_size is None:
+        return None
+    if not is_integer(chunk_size):
+        raise PsgTypeError(f"chunk_size must be a positive integer or None, not {chunk_size!r}")
+    if chunk_size < 1:
+        raise PsgValueError(f"chunk_size must be a positive integer or None, not {chunk_size}")
+    return int(chunk_size)
 
 
 def _common_device(parameters: dict[str, Tensor], tensors: dict[str, Tensor]) -> torch.device:

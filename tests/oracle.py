@@ -4,7 +4,9 @@ import copy
 import warnings
 from collections.abc import Mapping
 
+import pytest
 import torch
+from torch.utils import _pytree as pytree
 
 import psg
 
@@ -96,3 +98,18 @@ def probe(output):
 
 def probed(model, sample):
     return probe(model(*sample))
+
+
+def stacked(function, *args):
+    """The law's right-hand side: `function` on each row of every argument."""
+    results = [function(*row) for row in zip(*(arg.unbind() for arg in args), strict=True)]
+    return pytree.tree_map(lambda *rows: torch.stack(rows), *results)
+
+
+def randn(*shape, **options):
+    return torch.randn(shape, dtype=torch.float64, **options)
+
+
+def looping():
+    """Asserts that a block takes the loop over a whole function, which elsewhere fails a test with its warning."""
+    return pytest.warns(UserWarning, match="one sample at a time")

@@ -12,7 +12,6 @@ CASES = models.CASES | library_models.CASES
 LOOPED = {
     "lstm",
     "lstm_packed",
-    "write_into_zeros",
     "mixture_of_experts",
     "old_style_function_on_weight",
     "gradient_checkpointing",

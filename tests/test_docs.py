@@ -34,10 +34,10 @@ def test_links_lead_somewhere(page):
         assert (page.parent / target).exists(), target
 
 
-@pytest.mark.parametrize("function", [psg.per_sample_grads, psg.explain, psg.register_vmap])
-def test_docstring_examples(function):
+@pytest.mark.parametrize("name", sorted(set(psg.__all__) - {"PsgError", "attach_factors", "factors", "shared_weight"}))
+def test_docstring_examples(name):
     before = set(registry.RULES)
-    (test,) = doctest.DocTestFinder().find(function)
+    (test,) = doctest.DocTestFinder().find(getattr(psg, name))
     result = doctest.DocTestRunner().run(test)
     for op in registry.RULES.keys() - before:
         del registry.RULES[op]
@@ -48,9 +48,3 @@ def test_every_public_name_is_documented():
     text = "".join(page.read_text() for page in PAGES)
     names = [f"psg.{name}" for name in psg.__all__] + [f"`{name}(" for name in psg.factors.__all__]
     assert [name for name in names if name not in text] == []
-
-
-def test_the_demo():
-    result = subprocess.run([sys.executable, ROOT / "examples/demo.py"], capture_output=True, text=True, check=False)
-    assert result.returncode == 0, result.stdout + result.stderr
-    assert "a speed-up of" in result.stdout

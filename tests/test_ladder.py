@@ -98,19 +98,19 @@ def opaque(h):
 
 NEEDS_THE_LOOP = {
     "a function that hides its ops": lambda h, x: opaque(h),
-    "autograd.Function": lambda h, x: UnitGradient.apply(h),
-    "custom operator": lambda h, x: unit_gradient(h),
-    "custom operator by name": lambda h, x: torch.ops.psg_tests.unit_gradient(h),
     "tensor hook": hooked,
     "node hook": node_hooked,
     "caught error": forgiving,
     "swallowed signal": too_forgiving,
     "autograd.grad": input_gradient,
-    "torch.func.grad": lambda h, x: torch.func.grad(lambda v: v.tanh().sum())(h),
     "numpy": lambda h, x: h * float(np.abs(x.numpy()).sum()),
     "a different value in every sample": lambda h, x: h * x.sum().item(),
 }
 STAYS_VMAPPED = {
+    "autograd.Function": lambda h, x: UnitGradient.apply(h),
+    "custom operator": lambda h, x: unit_gradient(h),
+    "custom operator by name": lambda h, x: torch.ops.psg_tests.unit_gradient(h),
+    "torch.func.grad": lambda h, x: torch.func.grad(lambda v: v.tanh().sum())(h),
     "requires_grad": lambda h, x: h * (2 if h.requires_grad else 3) * (5 if x.requires_grad else 7),
     "requires_grad inside an overridable function": lambda h, x: overridable(h),
     "a check inside one of torch's functions": lambda h, x: F.gaussian_nll_loss(h, x, h.exp(), reduction="none"),
@@ -223,7 +223,7 @@ def test_an_input_overwritten_after_a_rule_saved_it_raises_as_in_the_loop():
 
 
 def test_the_loop_warns_once_with_the_op_and_the_module():
-    model, batch = around(lambda h, x: h * h.nonzero().numel())
+    model, batch = around(lambda h, x: h * h.relu().nonzero().numel())
     with pytest.warns(UserWarning, match=r"one sample at a time.*nonzero.*the model \(Net\)") as caught:
         psg.per_sample_grads(model, batch, probed)
     assert [warning.filename for warning in caught] == [__file__]

@@ -43,6 +43,8 @@ CALLS = {
     "own mask": lambda h, v, i: assign(h, (0, i > i[0]), v[0]),
     "own mask on a view": lambda h, v, i: (assign(h.mT, h.mT > 0, 0.0), h @ v)[1],
     "own number beside an array": lambda h, v, i: (h @ v)[None][T([0, 0]), :, i[0]],
+    "own index into fresh zeros": lambda h, v, i: assign(torch.zeros(4, 4, dtype=h.dtype), i, h[0]) @ v,
+    "roll of a number": lambda h, v, i: h[0, 0, 0].roll(1) * v,
     "contiguous": lambda h, v, i: (h[:, 1].contiguous().mul_(2), h @ v)[1],
     "a write through a reshape of gathered columns": lambda h, v, i: halved(h[0][:, i]) @ v,
     "a write through a reshape of a gathered parameter": lambda h, v, i: h @ halved(v[:, i]),
@@ -92,9 +94,8 @@ def test_every_listed_name_is_an_op():
         lambda h, v, i: v.as_strided((4, 4), (1, 1)) * h,
         lambda h, v, i: (h[0, i[0]].zero_(), h @ v)[1],
         lambda h, v, i: h[0, i[0]] + h.mul_(2) @ v.detach() + v,
-        lambda h, v, i: assign(torch.zeros(4, 4, dtype=h.dtype), i, h[0]) @ v,
     ],
-    ids=["as_strided", "a write to a selection", "a write under a selection", "a shared target"],
+    ids=["as_strided", "a write to a selection", "a write under a selection"],
 )
 def test_what_depends_on_shared_memory_takes_the_loop(function):
     run(function, "loop")

@@ -37,6 +37,8 @@ def scaled_dot_product_attention(
     is_causal: bool = False,
     **options: Any,
 ) -> Any:
+    if dropout_p and info.randomness != "different":
+        return NotImplemented
     operands = [batched(info, dim, tensor) for dim, tensor in zip(in_dims, (query, key, value), strict=False)]
     rank = max(tensor.ndim for tensor in operands)
     if min(tensor.ndim for tensor in operands) < 3 + bool(options.get("enable_gqa")):

@@ -25,7 +25,7 @@ def embedding(
     sparse: bool = False,
 ) -> Any:
     table = shared_weight(weight)
-    if table is None:
+    if table is None or max_norm is not None:
         return NotImplemented
     ids, num_rows = batched(info, in_dims[0], input), table.shape[0]
 

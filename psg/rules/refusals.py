@@ -1,4 +1,4 @@
-"""Calls that have no private per-sample gradient, refused by name on every rung."""
+"""Calls that have no private per-sample gradient, refused by name on every rung, and the writes that they hide."""
 
 from collections.abc import Callable
 from typing import Any
@@ -10,15 +10,26 @@ from torch import Tensor
 from psg._errors import PsgValueError
 from psg.transforms import torch_internals
 from psg.transforms.guard import CHECKS, Caller
+from psg.transforms.ops import HIDDEN_WRITES
+
+
+def _pick(positions: dict[str, int], args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
+    return {name: args[at] if at < len(args) else kwargs.get(name) for name, at in positions.items()}
 
 
 def _check(function: Callable[..., None], op: Callable[..., Any], **positions: int) -> None:
     """Has `function` see each call of `op`, with the named arguments however they were passed."""
+    CHECKS[op] = lambda caller, *args, **kwargs: function(caller, **_pick(positions, args, kwargs))
 
-    def check(caller: Caller, *args: Any, **kwargs: Any) -> None:
-        function(caller, **{name: args[at] if at < len(args) else kwargs.get(name) for name, at in positions.items()})
 
-    CHECKS[op] = check
+def _writes(op: Callable[..., Any], switch: str, default: bool, **positions: int) -> None:
+    """Notes that `op` writes to the other named arguments if `switch` is set."""
+
+    def targets(*args: Any, **kwargs: Any) -> list[Any]:
+        named = _pick(positions, args, {switch: default} | kwargs)
+        return list(named.values()) if (on := named.pop(switch)) is not None and on is not False else []
+
+    HIDDEN_WRITES[op] = targets
 
 
 def _batch_norm(caller: Caller, input: Tensor, running_mean: Tensor | None = None, training: Any = True) -> None:
@@ -62,3 +73,11 @@ _check(_instance_norm, F.instance_norm, running_mean=1, running_var=2, use_input
 _check(_instance_norm, torch.instance_norm, running_mean=3, running_var=4, use_input_stats=5)
 _check(_embedding, F.embedding, max_norm=3)
 _check(_embedding, F.embedding_bag, max_norm=3)
+
+_writes(F.batch_norm, "training", False, running_mean=1, running_var=2, training=5)
+_writes(torch.batch_norm, "training", False, running_mean=3, running_var=4, training=5)
+_writes(torch.native_batch_norm, "training", False, running_mean=3, running_var=4, training=5)
+_writes(F.instance_norm, "use_input_stats", True, running_mean=1, running_var=2, use_input_stats=5)
+_writes(torch.instance_norm, "use_input_stats", True, running_mean=3, running_var=4, use_input_stats=5)
+_writes(F.embedding, "max_norm", False, weight=1, max_norm=3)
+_writes(F.embedding_bag, "max_norm", False, weight=1, max_norm=3)

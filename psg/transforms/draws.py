@@ -9,6 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from psg.transforms import torch_internals
 from psg.transforms.signals import Stop
 
 
@@ -22,8 +23,31 @@ def _seeded_state(seed: int) -> Tensor:
     return torch.Generator().manual_seed(seed).get_state()
 
 
-def _just_seeded() -> bool:
-    return torch.equal(torch.get_rng_state(), _seeded_state(torch.initial_seed()))
+def device_of(tensors: Iterable[Tensor]) -> torch.device:
+    """The device whose generator an op on these tensors would use."""
+    return next((t.device for t in tensors if not (t.is_cpu or t.is_meta)), torch.device("cpu"))
+
+
+class Position:
+    """Where torch's global generators stand now."""
+
+    def __init__(self, device: torch.device) -> None:
+        self._device = device
+        self._states = self._read()
+
+    def _read(self) -> list[Tensor]:
+        if self._device.type == "cpu":
+            return [torch.get_rng_state()]
+        return [torch.get_rng_state(), torch.get_device_module(self._device).get_rng_state(self._device)]
+
+    def left(self) -> bool:
+        with torch_internals.modes_disabled():
+            return not all(map(torch.equal, self._states, self._read()))
+
+    def restore(self) -> None:
+        torch.set_rng_state(self._states[0])
+        if self._device.type != "cpu":
+            torch.get_device_module(self._device).set_rng_state(self._states[1], self._device)
 
 
 class Draws:
@@ -38,37 +62,41 @@ class Draws:
         self._drew = False
 
     def __enter__(self) -> "Draws":
-        self._seeded = torch.get_rng_state() if _just_seeded() else None
-        if self._seeded is not None:
-            torch.rand((), device="cpu")  # or else seeding it again would go unseen
-        self._start = self._expected = self._torch_states()
+        self._seeded = None
+        with torch_internals.modes_disabled(), torch_internals.layers_lifted(1):
+            if torch.equal(torch.get_rng_state(), _seeded_state(torch.initial_seed())):
+                self._seeded = Position(self._device)
+                torch.rand((), device="cpu")  # or else seeding it again would go unseen
+        self._expected = Position(self._device)
         self._python = _python_states()
         return self
 
     def __exit__(self, kind: type[BaseException] | None, *details: object) -> None:
-        rewound = kind is None and self._drew and self._moved()
-        if self._seeded is not None and torch.equal(torch.get_rng_state(), self._start[0]):
-            torch.set_rng_state(self._seeded)
-        if rewound:
-            raise Stop("the loss resets a generator after drawing from it")
+        moved = self._expected.left()
+        if self._seeded is not None and not moved:
+            self._seeded.restore()
+        if kind is None and self._drew and moved:
+            raise Stop("the code resets a generator after drawing from it")
         if kind is None and _python_states() != self._python:
-            raise Stop("the loss draws from Python's or NumPy's generator, which vmap cannot do for each sample")
-
-    def _torch_states(self) -> list[Tensor]:
-        if self._device.type == "cpu":
-            return [torch.get_rng_state()]
-        return [torch.get_rng_state(), torch.get_device_module(self._device).get_rng_state(self._device)]
-
-    def _moved(self) -> bool:
-        return not all(map(torch.equal, self._expected, self._torch_states()))
+            raise Stop("the code draws from Python's or NumPy's generator, which vmap cannot do for each sample")
 
     def any_so_far(self) -> bool:
-        return self._drew or self._moved()
+        return self._drew or self._expected.left()
 
-    def before_draw(self, name: str, arguments: Iterable[Any]) -> None:
-        if any(isinstance(value, torch.Generator) for value in arguments) or self._moved():
-            raise Stop(f"{name} draws from a generator that the loss controls")
+    def before_draw(self, name: str, arguments: Iterable[Any] = ()) -> None:
+        """Call it before code that may draw."""
+        if any(isinstance(value, torch.Generator) for value in arguments) or self._expected.left():
+            raise Stop(f"{name} draws from a generator that its caller controls")
+        if self._seeded is not None:  # so that a seeded call draws what torch.vmap would
+            self._nudged, self._expected = self._expected, self._seeded
+            self._seeded.restore()
 
-    def after_draw(self) -> None:
-        before, self._expected = self._expected, self._torch_states()
-        self._drew = self._drew or not all(map(torch.equal, before, self._expected))
+    def after_draw(self) -> bool:
+        """Returns whether that code did draw."""
+        if self._expected.left():
+            self._drew, self._seeded, self._expected = True, None, Position(self._device)
+            return True
+        if self._seeded is not None:
+            self._expected = self._nudged
+            self._nudged.restore()
+        return False

@@ -1,4 +1,4 @@
-"""The mode that is active on every rung. It refuses what cannot be right, and announces writes to the model."""
+"""The mode that is active on every rung of a model's ladder. It refuses what cannot be right, and announces writes."""
 
 import inspect
 from collections.abc import Callable
@@ -8,7 +8,7 @@ from torch import nn
 from torch.overrides import TorchFunctionMode
 
 from psg.transforms import torch_internals
-from psg.transforms.ops import Function, Kind, Op, describe, tensors_in
+from psg.transforms.ops import Function, Kind, Op, describe, tensors_in, written_by
 from psg.transforms.state import ModelState
 
 Caller = Callable[[], tuple[str, nn.Module | None]]
@@ -30,19 +30,15 @@ class Guard(TorchFunctionMode):
     def inspect(self, op: Op, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         if op.function in CHECKS:
             CHECKS[op.function](self.caller, *args, **kwargs)
-        if op.writes or (kwargs and kwargs.get("inplace")):
-            self._announce(args[0] if args else next(iter(kwargs.values()), None))
-        elif op.kind is Kind.FOREIGN or op.name in ("numpy", "__array__"):
-            self._announce(args)  # these may write without saying so
-        elif op.name == "backward":
+        if op.name == "backward":
             self.state.before_backward()
-        if "out" in kwargs:
-            self._announce(kwargs["out"])
-
-    def _announce(self, targets: Any) -> None:
-        for tensor in tensors_in((targets,)):
+        unannounced = op.kind is Kind.FOREIGN or op.name in ("numpy", "__array__")  # these may write without saying so
+        for tensor in tensors_in((*args, *kwargs.values())) if unannounced else written_by(op, args, kwargs):
             if not torch_internals.is_batched(tensor):
                 self.state.before_write(tensor)
+
+    def where(self) -> str:
+        return self.caller()[0]
 
     def caller(self) -> tuple[str, nn.Module | None]:
         """The innermost module that is running, and words for it."""

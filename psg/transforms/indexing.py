@@ -8,7 +8,6 @@ from torch import Tensor
 
 from psg.transforms import torch_internals
 from psg.transforms.op_loop import BROKEN
-from psg.transforms.signals import Stop
 from psg.transforms.torch_internals import is_batched
 
 
@@ -30,7 +29,7 @@ def _is_advanced(item: Any) -> bool:
 
 def _is_own_number(item: Any) -> bool:
     """Whether each sample has a number of its own here. One sample selects with it; vmap takes it for an array."""
-    return isinstance(item, Tensor) and is_batched(item) and _is_number(item)
+    return isinstance(item, Tensor) and bool(torch_internals.batch_levels(item)) and _is_number(item)
 
 
 def _moves_axes(tensor: Tensor, index: Any) -> bool:
@@ -53,20 +52,7 @@ def laid_out_as_for_one_sample(tensor: Tensor, index: Any, result: Tensor, level
     return result
 
 
-class Selections:
-    """`tensor[number]` is a view, but a copy where each sample has its own number. Only a write would tell."""
-
-    def __init__(self, level: int) -> None:
-        self._level = level
-        self._watched: list[tuple[Tensor, int]] = []
-
-    def follow(self, tensor: Tensor, index: Any, result: Tensor) -> None:
-        items = _items(index)
-        if any(map(_is_own_number, items)) and not any(map(_is_advanced, items)):
-            for part in (tensor, result):
-                physical = torch_internals.unwrap(part, self._level)[0]
-                self._watched.append((physical, torch_internals.version(physical)))
-
-    def check(self) -> None:
-        if any(torch_internals.version(tensor) != version for tensor, version in self._watched):
-            raise Stop("a view that each sample picks with an index of its own is written to")
+def copies_a_view(index: Any) -> bool:
+    """`tensor[number]` is a view, but a copy where each sample has its own number."""
+    items = _items(index)
+    return any(map(_is_own_number, items)) and not any(map(_is_advanced, items))

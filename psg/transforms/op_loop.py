@@ -1,17 +1,35 @@
 """The rung that runs one op on each sample in turn, and leaves the rest of the pass vmapped."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from psg.transforms import torch_internals
-from psg.transforms.ops import Function, Op, map_tensors
+from psg.transforms.ops import Function, Op, map_tensors, tensors_in
 from psg.transforms.signals import Stop
 
 # By op name: whether PyTorch's batch rule is wrong for a call. It gets the call's arguments as one sample sees them.
 BROKEN: dict[str, Callable[..., bool]] = {}
+
+
+class Copies:
+    """Tensors that are views of each other for one sample, but not under vmap. Only a write would tell."""
+
+    def __init__(self) -> None:
+        self._watched: list[tuple[Tensor, int]] = []
+
+    def watch(self, *tensors: Tensor) -> None:
+        for tensor in tensors:
+            plain = torch_internals.nesting(tensor)[-1]
+            if plain.is_inference():
+                raise Stop("a view is a copy under vmap, and inference mode hides whether it is written to")
+            self._watched.append((plain, torch_internals.version(plain)))
+
+    def check(self) -> None:
+        if any(torch_internals.version(tensor) != version for tensor, version in self._watched):
+            raise Stop("a view that is a copy under vmap, such as tensor[n] with each sample's own n, is written to")
 
 
 def each_sample(arguments: Any, level: int, batch_size: int) -> Iterator[Any]:
@@ -27,20 +45,39 @@ def each_sample(arguments: Any, level: int, batch_size: int) -> Iterator[Any]:
         yield map_tensors(lambda tensor: rows[id(tensor)][position], arguments)  # noqa: B023  (used at once)
 
 
-def loop_op(func: Function, op: Op, args: Any, kwargs: dict[str, Any], level: int, batch_size: int) -> Any:
-    """The op's vmapped result. The op must not return a view. Call it below the vmap level."""
-    if kwargs.get("out") is not None or (op.writes and not torch_internals.is_batched(args[0])):
-        raise Stop(f"{op.name} writes sample data into a tensor that all samples share")
+def loop_op(
+    func: Function, op: Op, args: Any, kwargs: dict[str, Any], level: int, batch_size: int, copies: Copies
+) -> Any:
+    """The op's vmapped result. Call it below the vmap level."""
+    if op.also_writes or op.reshapes or kwargs.get("out") is not None or not batch_size:
+        raise Stop(f"{op.name} cannot run on each sample in turn")
     samples = each_sample((args, kwargs), level, batch_size)
     if op.writes:
+        physical, dim = torch_internals.unwrap(args[0], level)
+        if dim is None:
+            raise Stop(f"{op.name} writes sample data into a tensor that all samples share")
         results = []
         for (target, *rest), named in samples:
             results.append(target.clone())  # autograd allows no writes to the views that unbind returns
             func(results[-1], *rest, **named)
-        physical, dim = torch_internals.unwrap(args[0], level)
-        physical.copy_(torch.stack(results, dim or 0))
+        physical.copy_(torch.stack(results, dim))
         return None if op.name == "__setitem__" else args[0]
     results = [func(*positional, **named) for positional, named in samples]
-    if isinstance(results[0], Tensor):
-        return torch_internals.wrap(torch.stack(results), level)
-    return type(results[0])([torch_internals.wrap(torch.stack(part), level) for part in zip(*results, strict=True)])
+    stacked = _stack(op, results, level)
+    aliased = set(map(torch_internals.address, tensors_in(results)))
+    if sources := [t for t in tensors_in((*args, *kwargs.values())) if torch_internals.address(t) in aliased]:
+        copies.watch(*sources, *tensors_in((stacked,)))
+    return stacked
+
+
+def _stack(op: Op, results: Sequence[Any], level: int) -> Any:
+    first = results[0]
+    if all(result is None for result in results):
+        return None
+    if all(type(result) is Tensor and result.layout is torch.strided and not result.is_nested for result in results):
+        if all((result.shape, result.dtype) == (first.shape, first.dtype) for result in results):
+            return torch_internals.wrap(torch.stack(list(results)), level)
+    elif isinstance(first, list | tuple) and all(len(result) == len(first) for result in results):
+        items = [_stack(op, part, level) for part in zip(*results, strict=True)]
+        return type(first)(*items) if hasattr(first, "_make") else type(first)(items)
+    raise Stop(f"{op.name} gives results that cannot be stacked, as when their shape depends on the data")

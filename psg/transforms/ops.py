@@ -3,7 +3,7 @@
 import enum
 import functools
 import inspect
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -35,11 +35,12 @@ _NAMES = {
     Kind.DETACH: "detach data",
     Kind.PHYSICAL: "grad grad_fn is_leaf retains_grad _base _version _is_view data_ptr storage untyped_storage "
     "storage_offset is_set_to numpy __array__ __dlpack__ __repr__ __format__ __reduce_ex__ __deepcopy__ "
-    "as_strided as_strided_ as_strided_copy as_strided_scatter",
+    "as_strided as_strided_ as_strided_copy as_strided_scatter resize_ resize_as_ set_ _make_dual _unpack_dual",
     Kind.AUTOGRAD: "backward register_hook register_post_accumulate_grad_hook retain_grad requires_grad_ "
     "requires_grad= grad= detach_",
 }
 _KINDS = {name: kind for kind, names in _NAMES.items() for name in names.split()}
+_WORKING = (Kind.COMPUTE, Kind.FOREIGN)
 _AUGMENTED = "add sub mul div truediv floordiv mod pow and or xor lshift rshift"
 _WRITERS = {"__setitem__", "data="} | {f"__i{name}__" for name in _AUGMENTED.split()}
 
@@ -49,6 +50,8 @@ class Op:
     name: str  # a property's setter ends in "="
     kind: Kind
     writes: bool  # into its first argument
+    reshapes: bool  # that write changes the shape alone
+    also_writes: tuple[tuple[int, str], ...]  # other arguments, by position and name
     random: bool
     function: Function  # the op in its usual spelling, under which rules and checks are filed
     body: Function | None  # for a function written in Python: a form of it whose own ops reach the mode
@@ -75,7 +78,25 @@ def describe(function: Function) -> Op:
     # Fractional pooling draws in Python code that has no body of its own to run.
     random = torch_internals.draws_random_numbers(name) or name.startswith("fractional_max_pool")
     body = torch_internals.body_of(function) if kind is Kind.COMPUTE else None
-    return Op(name, kind, writes, random, torch_internals.usual_spelling(function, name), body)
+    reshapes = writes and torch_internals.changes_shape_in_place(name)
+    also_writes = () if writes or kind not in _WORKING else tuple(torch_internals.mutated_arguments(function, name))
+    return Op(name, kind, writes, reshapes, also_writes, random, torch_internals.usual_spelling(function, name), body)
+
+
+# For ops whose schema does not tell: `function(*args, **kwargs)` gives the arguments that this call writes to.
+HIDDEN_WRITES: dict[Function, Callable[..., Any]] = {}
+
+
+def written_by(op: Op, args: Sequence[Any], kwargs: dict[str, Any]) -> Sequence[Tensor]:
+    """The tensors that a call is about to write to."""
+    if not (op.writes or op.also_writes or kwargs or op.function in HIDDEN_WRITES):
+        return ()
+    targets = [args[at] if at < len(args) else kwargs.get(name) for at, name in op.also_writes]
+    if op.writes or kwargs.get("inplace"):
+        targets.append(args[0] if args else next(iter(kwargs.values()), None))
+    if op.function in HIDDEN_WRITES:
+        targets.append(HIDDEN_WRITES[op.function](*args, **kwargs))
+    return list(tensors_in((*targets, kwargs.get("out"))))
 
 
 def tensors_in(values: Iterable[Any]) -> Iterator[Tensor]:

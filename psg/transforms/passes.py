@@ -9,15 +9,14 @@ from torch import Tensor
 from psg._errors import PsgRuntimeError
 from psg.transforms import torch_internals
 from psg.transforms.advance import holds_data, is_activation
-from psg.transforms.batching import EXPOSED, Batching
-from psg.transforms.draws import Draws
+from psg.transforms.batching import vmapped
+from psg.transforms.fresh import Fresh
 from psg.transforms.guard import Guard
 from psg.transforms.job import Job, Sink, Use
+from psg.transforms.registry import VmapInfo
 from psg.transforms.signals import Stop
 from psg.transforms.state import Changes, ModelState
-from psg.transforms.values import Values
-
-_RECOMPUTED = "saved-tensor hooks, such as activation checkpointing's, would run outside vmap"
+from psg.transforms.weights import EXPOSED, StandIns
 
 
 class Outcome(NamedTuple):
@@ -26,7 +25,7 @@ class Outcome(NamedTuple):
     differentiable: bool
 
 
-def vmapped_pass(job: Job, state: ModelState, rows: Sequence[int], sink: Sink) -> Outcome:
+def vmapped_pass(job: Job, state: ModelState, fresh: Fresh, rows: Sequence[int], sink: Sink) -> Outcome:
     """Runs the forward pass under vmap, then ordinary autograd on the physical tensors."""
     uses: list[Use] = []
 
@@ -35,7 +34,9 @@ def vmapped_pass(job: Job, state: ModelState, rows: Sequence[int], sink: Sink) -
         sink.add(name, factor)
 
     stale = list(EXPOSED.values())
-    losses, stand_ins, was_read = _forward(job, state, rows, deliver)
+    parameters = StandIns(job.parameters, len(rows), deliver)
+    losses, exposed = _forward(job, state, fresh, rows, parameters)
+    stand_ins = parameters.made
     sink.begin(rows)
     if losses.requires_grad:
         inputs = [*job.parameters.values(), *stale, *(leaf for _, leaf in stand_ins)]
@@ -55,31 +56,22 @@ def vmapped_pass(job: Job, state: ModelState, rows: Sequence[int], sink: Sink) -
                 sink.add(name, grad)
     changes = state.take_changes(thorough=False)
     for change in changes.values():
-        if change.registered if is_activation(change) else was_read and holds_data(change):
+        if change.registered if is_activation(change) else exposed and holds_data(change):
             raise Stop(f"the forward pass writes a value to {change.name} that may depend on the sample")
     sink.end(losses.detach().reshape(len(rows)))
     return Outcome(uses, changes, losses.requires_grad)
 
 
 def _forward(
-    job: Job, state: ModelState, rows: Sequence[int], deliver: Any
-) -> tuple[Tensor, list[tuple[str, Tensor]], bool]:
-    with (
-        Draws(job.device) as draws,
-        torch_internals.vmap_level(len(rows)) as level,
-        torch.autograd.graph.disable_saved_tensors_hooks(_RECOMPUTED),
-    ):
-        values = Values(level, len(rows), draws)
-        mode = Batching(state, job.parameters, values, deliver)
-        sample = job.samples.vmapped(rows, lambda t: values.mark_fixed(torch_internals.wrap(t, level)), mode.stop)
-        try:
-            with mode:
-                loss = job.loss(sample).reshape(())  # an op, in case the loss is itself a parameter
-        finally:
-            mode.raise_if_stopped()
-        mode.selections.check()
+    job: Job, state: ModelState, fresh: Fresh, rows: Sequence[int], stand_ins: StandIns
+) -> tuple[Tensor, bool]:
+    with vmapped(VmapInfo(len(rows)), job.device, Guard(state), fresh, stand_ins) as mode:
+        level = mode.number
+        sample = job.samples.vmapped(rows, lambda t: mode.values.mark_fixed(torch_internals.wrap(t, level)), mode.stop)
+        with mode:
+            loss = job.loss(sample).reshape(())  # an op, in case the loss is itself a parameter
         losses, dim = torch_internals.unwrap(loss, level)
-    return losses.expand(len(rows)) if dim is None else losses, mode.stand_ins, values.was_read
+    return losses.expand(len(rows)) if dim is None else losses, mode.exposed
 
 
 def single_pass(job: Job, state: ModelState, row: int, sink: Sink, reason: str) -> Outcome:

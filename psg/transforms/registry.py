@@ -1,7 +1,8 @@
 """Batch rules for torch functions: the table, the calling convention and the checks on what a rule returns."""
 
 import inspect
-from collections.abc import Callable
+import numbers
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
@@ -9,11 +10,12 @@ import torch
 from torch import Tensor
 
 from psg._errors import PsgTypeError, PsgValueError
-from psg.transforms import torch_internals
+from psg.transforms import torch_internals, trees
 from psg.transforms.ops import Function, describe
 
 _F = TypeVar("_F", bound=Function)
 _POSITIONAL = (inspect.Parameter.POSITIONAL_ONLY, inspect.Parameter.POSITIONAL_OR_KEYWORD)
+_PLAIN = (numbers.Number, str, tuple)
 _REQUIRED = inspect.Parameter.empty
 
 
@@ -32,9 +34,11 @@ def _positional(function: Function) -> list[tuple[str, Any]]:
 class Rule:
     """A batch rule, with what it takes to call it in one form however the op was called."""
 
-    def __init__(self, function: Function, op: Function) -> None:
-        self.function = function
-        self.label = f"the rule {getattr(function, '__qualname__', function)} for {describe(op).name}"
+    def __init__(self, function: Function, op: Function, name: str) -> None:
+        if not callable(function):
+            raise PsgTypeError(f"a rule must be a function, not {type(function).__name__}")
+        self.function, self.name = function, name
+        self.label = f"the rule {getattr(function, '__qualname__', function)} for {name}"
         self._signature = inspect.signature(function)
         variadic = any(p.kind is p.VAR_POSITIONAL for p in self._signature.parameters.values())
         own = _positional(function)
@@ -45,7 +49,7 @@ class Rule:
         self._capacity = None if variadic else len(own) - 2
         self._accepted: set[tuple[Any, ...]] = set()
 
-    def bind(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[list[Any], dict[str, Any]]:
+    def bind(self, args: Sequence[Any], kwargs: dict[str, Any]) -> tuple[list[Any], dict[str, Any]]:
         """The call with keywords and defaults moved into their positions, and the keywords that have none."""
         bound, rest = list(args), dict(kwargs)
         for name, default in self._parameters[len(args) :]:
@@ -54,7 +58,8 @@ class Rule:
             bound.append(rest.pop(name, default))
         # A rule need not list trailing options, as long as the call leaves them alone.
         while self._capacity is not None and self._capacity < len(bound) <= len(self._parameters):
-            if isinstance(bound[-1], Tensor) or bound[-1] != self._parameters[len(bound) - 1][1]:
+            default = self._parameters[len(bound) - 1][1]
+            if bound[-1] is not default and (not isinstance(bound[-1], _PLAIN) or bound[-1] != default):
                 break
             bound.pop()
         if (form := (len(bound), *rest)) not in self._accepted:
@@ -68,34 +73,52 @@ class Rule:
     def wrap_result(self, result: Any, level: int, batch_size: int) -> Any:
         """Checks a rule's `(output, out_dims)` and hides the output's batch axes."""
         if type(result) is not tuple or len(result) != 2:
-            raise PsgTypeError(f"{self.label} must return a pair (output, out_dims), not {_sketch(result)}")
-        return self._wrap(result[0], result[1], level, batch_size)
+            raise PsgTypeError(f"{self.label} must return a pair (output, out_dims), not {trees.sketch(result)}")
+        output, out_dims = result
+        if isinstance(output, Tensor) and type(out_dims) is int:
+            return self._wrap(output, out_dims, level, batch_size)
+        if any(isinstance(dim, Tensor) for dim in trees.flatten(out_dims)[0]):
+            raise PsgTypeError(
+                f"{self.label} must return a pair (output, out_dims), but it returned {trees.sketch(result)}, which "
+                "has a tensor in the place of out_dims"
+            )
+        if (dims := trees.spread(out_dims, output)) is None:
+            raise PsgValueError(
+                f"{self.label} returned out_dims={out_dims!r}, which does not fit its output {trees.sketch(output)}. "
+                "It must have the output's structure, or be a prefix of it."
+            )
+        leaves, spec = trees.flatten(output)
+        return trees.unflatten([self._wrap(*pair, level, batch_size) for pair in zip(leaves, dims, strict=True)], spec)
 
-    def _wrap(self, output: Any, dims: Any, level: int, batch_size: int) -> Any:
-        if dims is None:
+    def _wrap(self, output: Any, dim: Any, level: int, batch_size: int) -> Any:
+        if dim is None or output is None:
             return output
-        if isinstance(output, Tensor) and not isinstance(dims, list | tuple | dict):
-            if type(dims) is not int or not -output.ndim <= dims < output.ndim:
-                raise PsgValueError(f"{self.label} returned out_dims={dims!r}, which is no axis of {_sketch(output)}")
-            if output.shape[dims] != batch_size:
-                raise PsgValueError(
-                    f"{self.label} returned {_sketch(output)} with out_dims={dims}, but the batch size is {batch_size}"
-                )
-            return torch_internals.wrap(output, level, dims % output.ndim)
-        if output is None:
-            return None
-        if isinstance(output, list | tuple):
-            each = [dims] * len(output) if isinstance(dims, int) else dims
-            if isinstance(each, list | tuple) and len(each) == len(output):
-                items = [self._wrap(item, dim, level, batch_size) for item, dim in zip(output, each, strict=True)]
-                return type(output)(*items) if hasattr(output, "_make") else type(output)(items)
-        raise PsgValueError(f"{self.label} returned out_dims={dims!r}, which does not fit its output {_sketch(output)}")
+        if not (isinstance(output, Tensor) and is_axis(dim, output.ndim)):
+            why = "None marks an output that all samples share."
+            if isinstance(dim, bool):
+                why = "An axis is an integer or None, never a boolean."
+            elif isinstance(output, Tensor) and isinstance(dim, int):
+                why = f"It is out of range for {output.ndim} dimensions."
+            raise PsgValueError(
+                f"{self.label} returned out_dims={dim!r}, which is no axis of {trees.sketch(output)}. {why}"
+            )
+        if output.shape[dim] != batch_size:
+            raise PsgValueError(
+                f"{self.label} returned {trees.sketch(output)} with out_dims={dim}, but the batch size is {batch_size}"
+            )
+        return torch_internals.wrap(output, level, dim % output.ndim)
 
 
-def _sketch(value: Any) -> str:
-    if isinstance(value, list | tuple):
-        return f"({', '.join(map(_sketch, value))})"
-    return f"Tensor{list(value.shape)}" if isinstance(value, Tensor) else type(value).__name__
+def is_integer(value: Any) -> bool:
+    return isinstance(value, numbers.Integral) and not isinstance(value, bool)
+
+
+def is_axis(dim: Any, ndim: int) -> bool:
+    return (type(dim) is int or is_integer(dim)) and bool(-ndim <= dim < ndim)
+
+
+def name_of(function: Any) -> str:
+    return str(getattr(function, "__name__", None) or type(function).__name__)
 
 
 RULES: dict[Function, Rule] = {}
@@ -132,11 +155,9 @@ def register_vmap(op: Function) -> Callable[[_F], _F]:
     op = describe(op).function
 
     def register(function: _F) -> _F:
-        if not callable(function):
-            raise PsgTypeError(f"a rule must be a function, not {type(function).__name__}")
         if op in RULES:
             raise PsgValueError(f"{describe(op).name} already has a batch rule: {RULES[op].label}")
-        RULES[op] = Rule(function, op)
+        RULES[op] = Rule(function, op, describe(op).name)
         return function
 
     return register

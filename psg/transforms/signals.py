@@ -2,15 +2,37 @@
 
 from collections.abc import Sequence
 
+from psg._errors import PsgError, is_out_of_memory
+from psg.transforms import torch_internals
+
 Groups = Sequence[Sequence[int]]
+_FINAL = "_psg_final"
 
 
 class Stop(BaseException):
     """The samples must run one at a time or, where `groups` gives their positions, in groups that agree on a value.
 
+    With `retry` the obstacle has been removed, and the same pass can run again. `level` says whose pass is meant; with
+    None it is the innermost.
+
     It is no Exception, so that a model's `except Exception` cannot take it for an error of its own, and carry on
     down a path that the loop would not take.
     """
 
-    def __init__(self, reason: str, groups: Groups = ()) -> None:
-        self.reason, self.groups = reason, groups
+    def __init__(self, reason: str, groups: Groups = (), retry: bool = False, level: int | None = None) -> None:
+        self.reason, self.groups, self.retry, self.level = reason, groups, retry, level
+
+
+def make_final(error: Exception) -> None:
+    """For an error in code that the loop would not run, and so would hide."""
+    setattr(error, _FINAL, True)
+
+
+def is_final(error: Exception) -> bool:
+    """Whether the error must surface as it is, with no try on a lower rung."""
+    return (
+        isinstance(error, PsgError | RecursionError)
+        or hasattr(error, _FINAL)
+        or is_out_of_memory(error)
+        or torch_internals.ends_recomputation(error)
+    )

@@ -90,13 +90,6 @@ def same_tensor(a: Tensor, b: Tensor) -> bool:
     return torch.equal(a, b) or bool(((a == b) | ((a != a) & (b != b))).all())
 
 
-def _address(tensor: Tensor) -> int:
-    try:
-        return tensor.untyped_storage().data_ptr()
-    except RuntimeError:  # sparse tensors and wrappers have no storage
-        return id(tensor)
-
-
 class ModelState:
     """Covers parameters, buffers, and each module's attributes, down through nested containers to their tensors."""
 
@@ -152,8 +145,8 @@ class ModelState:
         if self._by_address is None:
             self._by_address = {}
             for tensor in self._tensors.values():
-                self._by_address.setdefault(_address(tensor), []).append(tensor)
-        for tensor in self._by_address.get(_address(target), ()):
+                self._by_address.setdefault(torch_internals.address(tensor), []).append(tensor)
+        for tensor in self._by_address.get(torch_internals.address(target), ()):
             self._copy(tensor)
             self._written.add(id(tensor))
 

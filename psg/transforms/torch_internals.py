@@ -5,31 +5,56 @@ import functools
 import sys
 import types
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 from torch._C import _functorch as _untyped
+from torch.autograd import forward_ad
+from torch.utils import _pytree, checkpoint
 
 _C: Any = _untyped
 
+pytree: Any = _pytree
 is_batched: Callable[[Tensor], bool] = _C.is_batchedtensor
+is_tracked: Callable[[Tensor], bool] = _C.is_gradtrackingtensor  # by a grad or jvp of torch.func
+level_of: Callable[[Tensor], int] = _C.maybe_get_level  # of the outermost wrapper; negative if there is no live one
 current_level: Callable[[], int | None] = _C.maybe_current_level
 any_autocast_enabled: Callable[[], bool] = torch._C._is_any_autocast_enabled
 autocast_disabled: Callable[[], contextlib.AbstractContextManager[None]] = torch._C._DisableAutocast  # type: ignore[assignment]
 modes_disabled: Callable[[], contextlib.AbstractContextManager[None]] = torch._C.DisableTorchFunction
 
 
+class Layer(NamedTuple):
+    """A running transform, psg's or torch.func's. Levels count from 1, the outermost."""
+
+    level: int
+    kind: str  # "Vmap", "Grad", "Jvp" or "Functionalize"
+    batch_size: int = 0
+    randomness: str = ""
+
+
+def layers() -> list[Layer]:
+    found = []
+    for layer in _C.get_interpreter_stack() or ():
+        if (kind := layer.key().name) == "Vmap":
+            vmap = _C.CVmapInterpreterPtr(layer)
+            found.append(Layer(layer.level(), kind, vmap.batchSize(), vmap.randomness().name.lower()))
+        else:
+            found.append(Layer(layer.level(), kind))
+    return found
+
+
 @contextlib.contextmanager
-def vmap_level(batch_size: int) -> Iterator[int]:
-    """Opens a level of torch's vmap, in which random ops draw per sample."""
-    level = _C._vmap_increment_nesting(batch_size, "different")
+def vmap_level(batch_size: int, randomness: str = "different", *, outermost: bool = True) -> Iterator[int]:
+    """Opens a level of torch's vmap."""
+    level = _C._vmap_increment_nesting(batch_size, randomness)
     # torch's warning about ops that it loops over asks for bug reports, which is noise to someone who never wrote vmap.
     _C._set_vmap_fallback_warning_enabled(False)
     try:
         yield level
     finally:
-        _C._set_vmap_fallback_warning_enabled(True)
+        _C._set_vmap_fallback_warning_enabled(outermost)
         _C._vmap_decrement_nesting()
 
 
@@ -42,6 +67,29 @@ def below_level(function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         _C.push_dynamic_layer_stack(layer)
 
 
+@contextlib.contextmanager
+def layers_lifted(level: int) -> Iterator[None]:
+    """Runs a block as if the transforms from `level` inwards were not open."""
+    lifted = [_C.pop_dynamic_layer_stack() for _ in range(level, (current_level() or 0) + 1)]
+    try:
+        yield
+    finally:
+        for layer in reversed(lifted):
+            _C.push_dynamic_layer_stack(layer)
+
+
+def modes() -> list[Any]:
+    """The active torch function modes, outermost first. One that is handling a call is not among them."""
+    return torch.overrides._get_current_function_mode_stack()  # type: ignore[no-any-return]
+
+
+def set_modes(wanted: list[Any]) -> None:
+    for _ in range(torch._C._len_torch_function_stack()):
+        torch._C._pop_torch_function_stack()
+    for mode in wanted:
+        torch._C._push_on_torch_function_stack(mode)
+
+
 def wrap(tensor: Tensor, level: int, dim: int = 0) -> Tensor:
     """Hides axis `dim` of a physical tensor as the batch axis."""
     return _C._add_batch_dim(tensor, dim, level)  # type: ignore[no-any-return]
@@ -50,6 +98,55 @@ def wrap(tensor: Tensor, level: int, dim: int = 0) -> Tensor:
 def unwrap(tensor: Tensor, level: int) -> tuple[Tensor, int | None]:
     """The physical tensor and its batch axis, which is None if all samples share the tensor."""
     return _C._unwrap_batched(tensor, level)  # type: ignore[no-any-return]
+
+
+def nesting(tensor: Tensor) -> list[Tensor]:
+    """The tensor as each transform sees it, from the innermost transform down to the plain tensor."""
+    found = [tensor]
+    while _C.is_functorch_wrapped_tensor(tensor):
+        found.append(tensor := _C.get_unwrapped(tensor))
+    return found
+
+
+def batch_levels(tensor: Tensor) -> list[int]:
+    """The levels at which the tensor differs between samples, innermost first."""
+    return [level_of(view) for view in nesting(tensor) if is_batched(view)]
+
+
+def first_sample(tensor: Tensor) -> Tensor:
+    """A plain tensor with the value of the first sample at every level. Call it outside all transforms."""
+    *wrappers, sample = nesting(tensor)
+    for view in filter(is_batched, reversed(wrappers)):
+        sample = sample.select(_C.maybe_get_bdim(view), 0)
+    return sample
+
+
+def address(tensor: Tensor) -> int:
+    """Where the tensor's memory starts. Views of one tensor agree on it."""
+    with modes_disabled():
+        plain = nesting(tensor)[-1]
+        try:
+            return plain.untyped_storage().data_ptr()
+        except RuntimeError:  # sparse tensors and wrappers have no storage
+            return id(plain)
+
+
+def forward_mode_active() -> bool:
+    return forward_ad._current_level >= 0
+
+
+def saved_tensor_hooks_active() -> bool:
+    return torch._C._autograd._top_saved_tensors_default_hooks(True) is not None
+
+
+def ends_recomputation(error: BaseException) -> bool:
+    """Whether this is activation checkpointing's signal that it has recomputed all that it needs."""
+    return isinstance(error, checkpoint._StopRecomputationError)
+
+
+def function_of(node: Any) -> Any:
+    """The `autograd.Function` behind a node of the graph, or None for one of torch's C++ nodes."""
+    return getattr(node, "_forward_cls", None)
 
 
 def requires_grad(tensor: Tensor) -> bool:
@@ -62,6 +159,14 @@ def requires_grad(tensor: Tensor) -> bool:
 def version(tensor: Tensor) -> int:
     """A count of the writes to a tensor and its views. Inference tensors keep none."""
     return 0 if tensor.is_inference() else tensor._version
+
+
+def forget_history(tensor: Tensor) -> None:
+    """Takes a tensor that a write has drawn into a graph out of it again, along with what it is a view of."""
+    with modes_disabled():
+        base = tensor if tensor._base is None else tensor._base
+        if base.requires_grad:
+            base.detach_()
 
 
 def has_gradient_hooks(tensor: Tensor) -> bool:
@@ -112,6 +217,34 @@ def _aten_overloads(name: str) -> list[Any]:
 def draws_random_numbers(name: str) -> bool:
     """Whether the ATen operator of this name uses a generator."""
     return any(torch.Tag.nondeterministic_seeded in op.tags for op in _aten_overloads(name))
+
+
+def changes_shape_in_place(name: str) -> bool:
+    """Whether the ATen operator of this name is one like `unsqueeze_`, which leaves the values alone."""
+    return any(torch.Tag.inplace_view in op.tags for op in _aten_overloads(name))
+
+
+def _overloads(function: Any, name: str) -> list[Any]:
+    if isinstance(function, torch._ops.OpOverloadPacket):
+        return [getattr(function, overload) for overload in function.overloads()]
+    return [function] if isinstance(function, torch._ops.OpOverload) else _aten_overloads(name)
+
+
+def mutated_arguments(function: Any, name: str) -> set[tuple[int, str]]:
+    """The position and name of each argument that the operator's schema marks as written, `out=` aside."""
+    return {
+        (position, argument.name)
+        for op in _overloads(function, name)
+        if isinstance(function, torch._ops.OperatorBase) or torch._C._dispatch_has_kernel(op.name())
+        for position, argument in enumerate(op._schema.arguments)
+        if argument.alias_info and argument.alias_info.is_write and (op.namespace != "aten" or not argument.kwarg_only)
+    }
+
+
+def has_vmap_kernel(function: Any) -> bool:
+    """Whether a custom operator has a rule from `torch.library.register_vmap`."""
+    has_kernel = torch._C._dispatch_has_kernel_for_dispatch_key
+    return any(has_kernel(op.name(), "FuncTorchBatched") for op in _overloads(function, "__"))
 
 
 @functools.cache

@@ -2,12 +2,14 @@
 
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from psg.transforms import torch_internals
 from psg.transforms.draws import Draws
 from psg.transforms.op_loop import each_sample
 from psg.transforms.ops import Function, Op, map_tensors, tensors_in
+from psg.transforms.registry import VmapInfo
 from psg.transforms.signals import Stop
 
 _MARK = "_psg_fixed_at"
@@ -21,12 +23,13 @@ class Values:
     read. Those are tracked for integers and booleans, which covers masks and lengths at little cost.
     """
 
-    def __init__(self, level: int, batch_size: int, draws: Draws) -> None:
-        self.level, self.batch_size, self.draws = level, batch_size, draws
-        self.was_read = False
+    def __init__(self, level: int, info: VmapInfo, draws: Draws) -> None:
+        self.level, self.batch_size, self.draws = level, info.batch_size, draws
+        self._repeatable = info.randomness == "same"  # every pass starts the generators from one state
 
     def mark_fixed(self, tensor: Tensor) -> Tensor:
-        setattr(tensor, _MARK, self._version(tensor))
+        if not torch.is_inference_mode_enabled():  # which counts no writes
+            setattr(tensor, _MARK, self._version(tensor))
         return tensor
 
     def _version(self, tensor: Tensor) -> int:
@@ -40,11 +43,16 @@ class Values:
         if not op.random and all(map(self._is_fixed, tensors_in((*args, *kwargs.values())))):
             self.mark_fixed(result)
 
+    def may_be_random(self, args: Any, kwargs: dict[str, Any]) -> bool:
+        """Whether a rerun could give these arguments other values."""
+        if self._repeatable or all(map(self._is_fixed, tensors_in((*args, *kwargs.values())))):
+            return False
+        return self.draws.any_so_far()
+
     def read(self, func: Function, op: Op, args: Any, kwargs: dict[str, Any]) -> Any:
         """What the call gives for every sample. Call it below the vmap level."""
-        if not all(map(self._is_fixed, tensors_in((*args, *kwargs.values())))) and self.draws.any_so_far():
+        if self.may_be_random(args, kwargs):
             raise Stop(f"{op.name} reads a value that may be random")
-        self.was_read = True
         samples = each_sample(map_tensors(self._on_host, (args, kwargs)), self.level, self.batch_size)
         values = [func(*positional, **named) for positional, named in samples]
         groups: dict[str, list[int]] = {}

@@ -1,36 +1,109 @@
 """A parameter's per-sample stand-in, and how a rule hands over its gradient as a factor."""
 
-from collections.abc import Callable, Sequence
+import contextlib
+import weakref
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from psg._errors import PsgTypeError, PsgValueError
+from psg.transforms import torch_internals
 
 _OWNER = "_psg_owner"
+Deliver = Callable[[str, Any, str], None]  # takes a parameter's name, a factor and the name of the op
+
+# Stand-ins that a model's own code got hold of. One outlives its pass only if that code has cached it.
+EXPOSED: weakref.WeakValueDictionary[int, Tensor] = weakref.WeakValueDictionary()
+
+
+class Collection:
+    """One run of `grad`, whose rules turn their factors into ordinary gradients of the stand-ins."""
+
+    def __init__(self, add: Callable[[Tensor | None, Any, Tensor], Tensor]) -> None:
+        self.add = add  # `add(total, factor, parameter)` materialises a factor, onto `total` if there is one
+        self.running = False
+
+    @contextlib.contextmanager
+    def backward_pass(self) -> Iterator[None]:
+        self.running = True
+        try:
+            yield
+        finally:
+            self.running = False
 
 
 class Owner:
     """Links a stand-in to its parameter and to the pass that collects its factors."""
 
-    __slots__ = ("deliver", "name", "owes_factor", "rule", "value")
+    __slots__ = ("collection", "deliver", "name", "owes_factor", "rule", "tapped", "value")
 
-    def __init__(self, name: str, value: Tensor, deliver: Callable[[str, Any, str], None]) -> None:
-        self.name, self.value, self.deliver = name, value, deliver
+    def __init__(self, name: str, value: Tensor, deliver: Deliver | None, collection: Collection | None = None) -> None:
+        self.name, self.value, self.deliver, self.collection = name, value, deliver, collection
         self.rule = ""  # the op whose rule has the stand-in now
         self.owes_factor = False  # that rule took the shared value and has attached no factor yet
+        self.tapped = False  # some rule has attached one
 
 
-def stand_in(owner: Owner, batch_size: int) -> Tensor:
-    """A leaf [B, *shape] of stride 0, whose ordinary gradient is the parameter's per-sample gradient."""
-    leaf = owner.value.expand(batch_size, *owner.value.shape).requires_grad_()
-    setattr(leaf, _OWNER, owner)
-    return leaf
+def stand_in(expanded: Tensor, owner: Owner) -> Tensor:
+    """Marks a tensor [B, *shape] of stride 0, whose ordinary gradient is the parameter's per-sample gradient."""
+    setattr(expanded, _OWNER, owner)
+    return expanded
 
 
 def owner_of(value: object) -> Owner | None:
     return getattr(value, _OWNER, None)
+
+
+def owner_behind(tensor: Tensor) -> Owner | None:
+    """The owner, if `tensor` is a vmapped stand-in."""
+    views = torch_internals.nesting(tensor)
+    return owner_of(views[1]) if len(views) == 2 and torch_internals.is_batched(tensor) else None
+
+
+class StandIns:
+    """A model's trainable parameters, known by identity, and their stand-ins in one pass at the outermost level."""
+
+    def __init__(self, parameters: Mapping[str, Tensor], batch_size: int, deliver: Deliver) -> None:
+        self.names = {id(parameter): name for name, parameter in parameters.items()}
+        self.made: list[tuple[str, Tensor]] = []
+        self.dense = 0  # how many runs of `grad` are under way, whose backward pass would deliver factors too
+        self._batch_size, self._deliver = batch_size, deliver
+        self._leaves: dict[int, Tensor] = {}
+
+    def leaf(self, parameter: Tensor) -> Tensor:
+        leaf = self._leaves.get(id(parameter))
+        if leaf is None:
+            name = self.names[id(parameter)]
+            with torch_internals.modes_disabled(), torch_internals.layers_lifted(1):
+                value = parameter.detach()
+                leaf = value.expand(self._batch_size, *value.shape).requires_grad_()
+            self._leaves[id(parameter)] = stand_in(leaf, Owner(name, value, self._deliver))
+            self.made.append((name, leaf))
+        return leaf
+
+    def forget(self, parameter: Tensor) -> None:
+        self._leaves.pop(id(parameter), None)
+
+    def substitute(self, values: Any) -> Any:
+        """`values`, with a vmapped stand-in for each trainable parameter."""
+        # Without autograd a parameter is a constant: what follows from it is computed once, and may be stored.
+        if not torch.is_grad_enabled():
+            return values
+        result = None
+        for position, value in enumerate(values):
+            if id(value) in self.names:
+                leaf = self.leaf(value)
+                EXPOSED[id(leaf)] = leaf
+                new = torch_internals.wrap(leaf, 1)
+            elif type(value) not in (list, tuple) or (new := self.substitute(value)) is value:
+                continue
+            result = result or list(values)
+            result[position] = new
+        if result is None:
+            return values
+        return result if type(values) is list else tuple(result)
 
 
 def shared_weight(weight: Tensor | None) -> Tensor | None:
@@ -40,7 +113,7 @@ def shared_weight(weight: Tensor | None) -> Tensor | None:
     parameter's gradient with `attach_factors`.
     """
     owner = owner_of(weight)
-    if owner is None or owner.value.is_complex():
+    if owner is None or owner.deliver is None or owner.value.is_complex():
         return None
     owner.owes_factor = True
     return owner.value
@@ -61,7 +134,7 @@ def attach_factors(
     owners = [owner_of(weight) for weight in weights]
     for weight, owner in zip(weights, owners, strict=True):
         if owner is not None:
-            owner.owes_factor = False
+            owner.owes_factor, owner.tapped = False, True
         elif weight is not None:
             raise PsgValueError("attach_factors got a weight for which shared_weight gives None; pass None for it")
     if not any(owners):

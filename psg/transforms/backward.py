@@ -1,0 +1,215 @@
+"""Gives tensors a backward function of our choice, which under any vmap runs for each sample on its own."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.autograd import forward_ad
+
+from psg._errors import PsgRuntimeError
+from psg.transforms import graphs, torch_internals
+from psg.transforms.levels import open_levels, to_front, with_stand_ins
+from psg.transforms.pullback import Grads, pull_back
+from psg.transforms.registry import VmapInfo
+
+# From the saved tensors and the outputs' cotangents, of which at least one is given, to the inputs' gradients.
+Backward = Callable[[Sequence[Tensor], Grads], Grads]
+
+
+@dataclass(frozen=True)
+class Kind:
+    """All of a tensor but its values."""
+
+    shape: torch.Size
+    dtype: torch.dtype
+    device: torch.device
+
+    @staticmethod
+    def of(tensor: Tensor) -> "Kind":
+        return Kind(tensor.shape, tensor.dtype, tensor.device)
+
+    def zeros(self) -> Tensor:
+        return torch.zeros(self.shape, dtype=self.dtype, device=self.device)
+
+    def meta(self) -> Tensor:
+        return torch.empty(self.shape, dtype=self.dtype, device="meta")
+
+
+def apart(outputs: Sequence[Any], inputs: Sequence[Tensor]) -> list[Any]:
+    """`outputs`, with copies of those that share memory with an input. Autograd would miss a write through an alias."""
+    taken = set(map(torch_internals.address, inputs))
+    return [t.clone() if isinstance(t, Tensor) and torch_internals.address(t) in taken else t for t in outputs]
+
+
+@dataclass(frozen=True)
+class _Plan:
+    """A node's operands are its inputs, its outputs and then other tensors."""
+
+    backward: Backward
+    inputs: int
+    outputs: int
+    saved: list[int]  # by their place among the operands
+    linear: bool
+
+
+def attach(
+    outputs: Sequence[Tensor],
+    inputs: Sequence[Tensor],
+    saved: Sequence[Tensor],
+    backward: Backward,
+    *,
+    linear: bool = False,
+) -> list[Tensor]:
+    """Aliases of `outputs`, whose cotangents reach `inputs` through `backward`.
+
+    The cotangents also go on into any graph that the outputs have, which therefore must not lead to `inputs`. A saved
+    tensor that is one of `outputs` comes back as its alias. With `linear`, the backward function is a true derivative,
+    so it may as well run once on the sum of several samples' cotangents.
+    """
+    if not outputs:
+        return []
+    if torch_internals.current_level() is None:
+        return _apply(outputs, inputs, saved, backward, linear, ())
+    layers = torch_internals.layers()
+    if sum(layer.kind == "Jvp" for layer in layers) > 1:
+        # torch switches forward mode off inside a custom jvp, so the outer one would silently get zero.
+        raise PsgRuntimeError(
+            "a custom backward cannot be differentiated twice in forward mode. Use jacrev or hessian."
+        )
+    inputs, saved = with_stand_ins([list(inputs), list(saved)])
+    levels = [] if linear else open_levels()
+    with torch_internals.modes_disabled():
+        # torch skips a level at which no operand is batched, and the samples' cotangents would be summed first.
+        with torch_internals.layers_lifted(1):
+            marks = [torch_internals.wrap(torch.empty(level.info.batch_size, 0), level.number) for level in levels]
+        for level in levels:
+            level.exposed = True
+            level.widened |= not all(map(level.varies, outputs))
+        return _apply(outputs, inputs, saved, backward, linear, marks)
+
+
+def _apply(
+    outputs: Sequence[Tensor],
+    inputs: Sequence[Tensor],
+    saved: Sequence[Tensor],
+    backward: Backward,
+    linear: bool,
+    marks: Sequence[Tensor],
+) -> list[Tensor]:
+    operands = [*inputs, *outputs]
+    known = {id(tensor): place for place, tensor in reversed(list(enumerate(operands)))}
+    for tensor in saved:
+        if known.setdefault(id(tensor), len(operands)) == len(operands):
+            operands.append(tensor)
+    plan = _Plan(backward, len(inputs), len(outputs), [known[id(tensor)] for tensor in saved], linear)
+    return _node(plan, *operands, *marks)
+
+
+def _node(plan: _Plan, *operands: Tensor) -> list[Tensor]:
+    return list((_Node if torch_internals.current_level() is None else _TransformableNode).apply(plan, *operands))
+
+
+def _aliases(plan: _Plan, operands: Sequence[Tensor]) -> tuple[Tensor, ...]:
+    # Autograd forbids in-place ops on an input that is returned as it is, but not on an alias.
+    return tuple(output.detach() for output in operands[plan.inputs : plan.inputs + plan.outputs])
+
+
+def _remember(ctx: Any, plan: _Plan, operands: Sequence[Tensor], aliases: Sequence[Tensor]) -> None:
+    known = [*operands[: plan.inputs], *aliases, *operands[plan.inputs + plan.outputs :]]
+    ctx.plan, ctx.is_derivative = plan, plan.linear
+    ctx.set_materialize_grads(False)
+    ctx.save_for_backward(*(known[place] for place in plan.saved))
+    if torch_internals.forward_mode_active():
+        ctx.save_for_forward(*(known[place] for place in plan.saved))
+        ctx.kinds = list(map(Kind.of, aliases))
+
+
+class _Node(torch.autograd.Function):
+    """For plain tensors, where this form of a Function is the quicker one to call."""
+
+    @staticmethod
+    def forward(ctx: Any, plan: _Plan, *operands: Tensor) -> tuple[Tensor, ...]:
+        aliases = _aliases(plan, operands)
+        _remember(ctx, plan, operands, aliases)
+        return aliases
+
+    @staticmethod
+    def backward(ctx: Any, *cotangents: Tensor | None) -> tuple[Tensor | None, ...]:
+        plan: _Plan = ctx.plan
+        needed = ctx.needs_input_grad[1:]
+        grads: Grads = [None] * plan.inputs
+        if any(needed[: plan.inputs]) and any(cotangent is not None for cotangent in cotangents):
+            grads = plan.backward(ctx.saved_tensors, cotangents)
+        return (None, *grads, *cotangents, *[None] * (len(needed) - plan.inputs - plan.outputs))
+
+    @staticmethod
+    def jvp(ctx: Any, _: None, *tangents: Tensor | None) -> tuple[Tensor, ...]:
+        """The transpose of the backward function."""
+        plan: _Plan = ctx.plan
+        zeros = [kind.zeros() for kind in ctx.kinds]
+        saved = [forward_ad.unpack_dual(tensor).primal for tensor in ctx.saved_tensors]
+        found = pull_back(lambda *cotangents: plan.backward(saved, cotangents), zeros, tangents[: plan.inputs])
+        own = tangents[plan.inputs : plan.inputs + plan.outputs]
+        return tuple(a if b is None else a + b for a, b in zip(found, own, strict=True))
+
+
+class _TransformableNode(_Node):
+    @staticmethod
+    def forward(plan: _Plan, *operands: Tensor) -> tuple[Tensor, ...]:  # type: ignore[override]
+        return _aliases(plan, operands)
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
+        _remember(ctx, inputs[0], inputs[1:], output)
+
+    @staticmethod
+    def vmap(info: Any, in_dims: Sequence[int | None], plan: _Plan, *operands: Tensor) -> tuple[Any, int]:  # type: ignore[override]
+        size, dims, end = info.batch_size, list(in_dims[1:]), plan.inputs + plan.outputs
+        # A shared input gets the sum of the samples' gradients by way of `expand`. Its saved form stays shared.
+        physical = [to_front(tensor, dim, size) for tensor, dim in zip(operands[:end], dims, strict=False)]
+        for place in range(plan.inputs, end):
+            physical[place], dims[place] = physical[place].clone() if dims[place] is None else physical[place], 0
+        saved = [(physical if plan.inputs <= place < end else operands)[place] for place in plan.saved]
+        saved_dims = [dims[place] for place in plan.saved]
+        each = VmapInfo(size, "same" if info.randomness == "same" else "different")
+
+        def backward(saved: Sequence[Tensor], cotangents: Grads) -> Grads:
+            from psg.transforms.mapping import map_backward  # which runs this module's callers
+
+            return map_backward(plan.backward, saved, saved_dims, cotangents, each, quiet=plan.linear)
+
+        marks = [operands[place] for place in range(end, len(operands)) if place not in plan.saved]
+        return tuple(_apply(physical[plan.inputs :], physical[: plan.inputs], saved, backward, plan.linear, marks)), 0
+
+
+def recomputed(
+    function: Callable[..., Grads], inputs: Sequence[Tensor], values: Sequence[Tensor], obstacle: str | None = None
+) -> list[Tensor]:
+    """`values`, which equal `function(*inputs)` but were computed without a graph, made differentiable.
+
+    The function runs only if a gradient arrives. `obstacle` is an error to raise then instead.
+    """
+    places = [place for place, tensor in enumerate(inputs) if graphs.is_differentiated(tensor)]
+
+    def backward(saved: Sequence[Tensor], cotangents: Grads) -> Grads:
+        if obstacle:
+            raise PsgRuntimeError(obstacle)
+        return pull_back_some(function, saved, places, cotangents)
+
+    return (
+        attach(values, [inputs[place] for place in places], inputs, backward, linear=True) if places else list(values)
+    )
+
+
+def pull_back_some(
+    function: Callable[..., Grads], inputs: Sequence[Tensor], places: Sequence[int], cotangents: Grads
+) -> list[Tensor]:
+    """The gradients of `function(*inputs)` for the inputs at `places`."""
+
+    def of_some(*chosen: Tensor) -> Grads:
+        replaced = dict(zip(places, chosen, strict=True))
+        return function(*(replaced.get(place, tensor) for place, tensor in enumerate(inputs)))
+
+    return pull_back(of_some, [inputs[place] for place in places], cotangents)

@@ -1,0 +1,37 @@
+"""`torch.autograd.grad` under vmap, for a graph that all samples share and cotangents that they do not."""
+
+from typing import Any
+
+import torch
+
+from psg.transforms import graphs, torch_internals
+from psg.transforms.levels import Level
+from psg.transforms.op_loop import Copies, loop_op
+from psg.transforms.ops import Op, tensors_in
+from psg.transforms.signals import Stop, is_final
+
+# The nodes whose backward formula gives a wrong result under vmap, by name.
+BROKEN_NODES: set[str] = set()
+_BODY: Any = torch_internals.body_of(torch.autograd.grad)
+
+
+def grad(level: Level, copies: Copies, op: Op, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    ends = list(tensors_in(args[:2]))
+    if any(map(torch_internals.is_batched, ends)):
+        raise Stop("autograd.grad needs autograd to see one sample at a time")
+    if not any(map(torch_internals.is_tracked, ends)):
+        kwargs = kwargs | {"retain_graph": True}  # for the next chunk, or the next rung
+    outputs = [graphs.edge_of(output) for output in tensors_in(args[:1]) if output.requires_grad]
+    if not any(node.name() in BROKEN_NODES for node, _ in graphs.walk(outputs)):
+        try:
+            with level:  # the user's backward functions and hooks get the same care as any code
+                return _BODY(*args, **kwargs)
+        except Exception as error:
+            if is_final(error):
+                raise
+    if not level.is_innermost() or any(map(torch_internals.is_tracked, ends)):
+        raise Stop("a backward formula cannot be batched")
+    with level.running_below("the backward pass", may_draw=level.info.randomness == "different"):
+        return torch_internals.below_level(
+            loop_op, torch.autograd.grad, op, args, kwargs, level.number, level.info.batch_size, copies
+        )

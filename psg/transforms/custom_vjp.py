@@ -1,0 +1,218 @@
+"""`custom_vjp`: a backward function of the user's, which holds under every transform."""
+
+import inspect
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any, ParamSpec, Protocol, TypeVar
+
+import torch
+from torch import Tensor
+
+from psg._errors import PsgRuntimeError, PsgTypeError, PsgValueError
+from psg.transforms import backward, graphs, hooked, torch_internals, trees
+from psg.transforms.backward import Grads, Kind
+from psg.transforms.draws import Position, device_of
+from psg.transforms.registry import name_of
+from psg.transforms.replay import Autocast, cannot_repeat
+from psg.transforms.signals import is_final
+
+_P = ParamSpec("_P")
+_R = TypeVar("_R", covariant=True)
+Call = Callable[[Sequence[Any], dict[str, Any]], Any]
+
+
+class WithVjp(Protocol[_P, _R]):
+    def __call__(self, *args: _P.args, **kwargs: _P.kwargs) -> _R: ...
+
+    def def_vjp(self, fwd: Callable[..., Any], bwd: Callable[[Any, Any], Any]) -> None: ...
+
+
+def custom_vjp(f: Callable[_P, _R]) -> WithVjp[_P, _R]:
+    """`f` with a backward of your own, which `f.def_vjp(fwd, bwd)` sets.
+
+    Where the call is differentiated, `fwd(*args)` runs in place of `f` and returns `(output, residuals)`.
+    `bwd(residuals, cotangent)` returns a tuple with a gradient for each positional argument, or None for zero. Under
+    vmap it runs for each sample. Second derivatives flow through the residuals.
+
+    >>> import psg, torch
+    >>> @psg.custom_vjp
+    ... def cube(x):
+    ...     return x**3
+    >>> cube.def_vjp(lambda x: (cube(x), 3 * x**2), lambda slope, grad: (slope * grad,))
+    >>> psg.grad(psg.grad(cube))(torch.tensor(2.0))
+    tensor(12.)
+    """
+    return hooked.decorated(f, CustomVjp(f), "def_vjp")  # type: ignore[no-any-return]
+
+
+def _type_of(tree: Any) -> str:
+    return trees.sketch(_sorted(tree), dtypes=True)
+
+
+def _sorted(tree: Any) -> Any:
+    """The order of a dict's keys is no part of its type."""
+    if type(tree) is dict:
+        return {key: _sorted(tree[key]) for key in sorted(tree, key=repr)}
+    return type(tree)(map(_sorted, tree)) if type(tree) in (list, tuple) else tree
+
+
+class CustomVjp:
+    def __init__(self, function: Callable[..., Any]) -> None:
+        self.function, self.name = function, name_of(function)
+        self._rules: tuple[Callable[..., Any], Callable[..., Any]] | None = None
+        self._types: dict[Hashable, str] = {}
+        self._signature = inspect.signature(function) if inspect.isfunction(function) else None
+
+    def def_vjp(self, fwd: Callable[..., Any], bwd: Callable[[Any, Any], Any]) -> None:
+        """Sets the forward and the backward rule."""
+        if self._rules:
+            raise PsgValueError(f"{self.name} already has a custom backward: {name_of(self._rules[1])}")
+        if not (callable(fwd) and callable(bwd)):
+            raise PsgTypeError(f"def_vjp takes two functions, not {type(fwd).__name__} and {type(bwd).__name__}")
+        self._rules = fwd, bwd
+
+    def __call__(self, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        if not any(map(graphs.is_differentiated, trees.split((args, kwargs))[0])):
+            return self.function(*args, **kwargs)
+        return self.differentiated(args, kwargs)
+
+    def differentiated(self, args: Sequence[Any], kwargs: dict[str, Any], values_from: Call | None = None) -> Any:
+        """The call, with the custom backward. `values_from` gives the output in place of the forward rule."""
+        if self._rules is None:
+            raise PsgRuntimeError(
+                f"{self.name} is a custom_vjp function and is differentiated, but it has no rules. Set them with "
+                f"{self.name}.def_vjp."
+            )
+        given, args, kwargs = self._bind(args, kwargs)
+        tensors, parts = trees.split(args)
+        places = [place for place, tensor in enumerate(tensors) if graphs.is_differentiated(tensor)]
+        # The rule builds no graph back to the arguments. Any graph that it builds leads to tensors that it closes over.
+        detached = [tensor.detach() if place in places else tensor for place, tensor in enumerate(tensors)]
+        position, autocast = Position(device_of(tensors)), Autocast()
+        output, residuals = self._forward(parts.fill(detached), kwargs)
+        obstacle = cannot_repeat(self._label(0)) if position.left() else None
+        self._check_output(output, residuals, parts.fill(detached), kwargs)
+        if values_from:
+            output = values_from(parts.fill(detached), kwargs)
+            self._check_output(output, None, parts.fill(detached), kwargs, f"the batch rule of {self.name}")
+        saved, residual_parts = trees.split(residuals)
+        originals = {id(detached[place]): tensors[place] for place in places}
+        derived = [at for at, t in enumerate(saved) if graphs.is_inexact(t) and all(t is not d for d in detached)]
+
+        def residuals_again(*tensors: Tensor) -> list[Tensor]:
+            with autocast.again():
+                output, residuals = self._forward(parts.fill(tensors), kwargs)
+                found, outputs = trees.split(residuals)[0], trees.split(output)[0]
+                # An output from a raw kernel has no graph, but it has the custom derivative.
+                if cut := {id(t): at for at, t in enumerate(outputs) if not graphs.is_differentiated(t)}:
+                    outputs = trees.split(self.differentiated(parts.fill(tensors), kwargs))[0]
+            return [outputs[cut[id(found[at])]] if id(found[at]) in cut else found[at] for at in derived]
+
+        linked = backward.recomputed(residuals_again, tensors, [saved[at] for at in derived], obstacle)
+        replaced = dict(zip(derived, linked, strict=True))
+        saved = [replaced.get(at, originals.get(id(tensor), tensor)) for at, tensor in enumerate(saved)]
+        values, output_parts = trees.split(output, graphs.is_inexact)
+        kinds, inputs = list(map(Kind.of, values)), [tensors[place] for place in places]
+        expected = _Expected(
+            self._label(1), given, parts.fill(map(Kind.of, tensors)), [parts.places[p] for p in places]
+        )
+        bwd, blank = self._rules[1], output_parts.blank()
+
+        def run(saved: Sequence[Tensor], cotangents: Grads) -> Grads:
+            filled = (kind.zeros() if grad is None else grad for grad, kind in zip(cotangents, kinds, strict=True))
+            return expected.gradients(bwd(residual_parts.fill(saved), blank.fill(filled)))
+
+        return output_parts.fill(backward.attach(backward.apart(values, inputs), inputs, saved, run))
+
+    def _label(self, which: int) -> str:
+        name = getattr(self._rules and self._rules[which], "__qualname__", "")
+        return f"the {('fwd', 'bwd')[which]} rule {name} of {self.name}".replace("  ", " ")
+
+    def _bind(self, args: Sequence[Any], kwargs: dict[str, Any]) -> tuple[int, tuple[Any, ...], dict[str, Any]]:
+        """The count of positional arguments given, and the call with keywords and defaults in their positions."""
+        if self._signature is None:
+            return len(args), tuple(args), kwargs
+        call = self._signature.bind(*args, **kwargs)
+        names, named = list(self._signature.parameters), call.kwargs.keys()
+        given = len(call.args)
+        call.apply_defaults()
+        given = max([given, *(names.index(name) + 1 for name in named if name not in call.kwargs)])
+        return given, call.args, {name: value for name, value in call.kwargs.items() if name in named}
+
+    def _forward(self, args: Sequence[Any], kwargs: dict[str, Any]) -> tuple[Any, Any]:
+        assert self._rules
+        result = self._rules[0](*args, **kwargs)
+        if not isinstance(result, tuple | list) or len(result) != 2:
+            raise PsgTypeError(
+                f"{self._label(0)} must return a pair (output, residuals), but it returned {_type_of(result)}, where "
+                f"{self.name} returns {self._own_type(args, kwargs)}"
+            )
+        return result[0], result[1]
+
+    def _check_output(
+        self, output: Any, residuals: Any, args: Sequence[Any], kwargs: dict[str, Any], label: str | None = None
+    ) -> None:
+        key, found = (hooked.signature_of((args, kwargs)), torch_internals.any_autocast_enabled()), _type_of(output)
+        if self._types.get(key) == found:
+            return
+        if hooked.remember(self._types, key, wanted := self._own_type(args, kwargs)) == found:
+            return
+        hint = ""
+        if not label and wanted == _type_of((output, residuals)):
+            hint = " The pair that it returned is the output alone, so the residuals are missing. Use None for none."
+        elif isinstance(output, tuple | list) and output and _type_of(output[0]) == wanted:
+            hint = " Residuals seem to have leaked into the output. Return (output, (first, second, ...))."
+        raise PsgTypeError(
+            f"{label or self._label(0)} must give an output of the structure, shapes and dtypes of {self.name}'s own, "
+            f"but it gives {found}, where {self.name} gives {wanted}.{hint}"
+        )
+
+    def _own_type(self, args: Sequence[Any], kwargs: dict[str, Any]) -> str:
+        with torch.no_grad():
+            try:  # on a plain sample, since vmap may be unable to run the function
+                with hooked.first_sample((args, kwargs)) as (sample, named):
+                    return _type_of(self.function(*sample, **named))
+            except Exception as error:  # it may close over a batched tensor
+                if is_final(error) or torch_internals.current_level() is None:
+                    raise
+            return _type_of(self.function(*trees.map_tensors(Tensor.clone, args), **kwargs))
+
+
+class _Expected:
+    """What a backward rule must return for one call."""
+
+    def __init__(self, label: str, given: int, kinds: tuple[Any, ...], places: list[int]) -> None:
+        self._label, self._given, self._kinds, self._places = label, given, kinds, places
+
+    def gradients(self, result: Any) -> Grads:
+        """Checks the rule's result, and picks the gradients that autograd asks for."""
+        count = len(self._kinds)
+        if not isinstance(result, tuple | list) or not self._given <= len(result) <= count:
+            raise PsgTypeError(
+                f"{self._label} must return a tuple of {count}, with a gradient or None for each argument, but it "
+                f"returned {trees.sketch(result)}"
+            )
+        found = []
+        for at, kinds in enumerate(self._kinds):
+            grads = result[at] if at < len(result) else None
+            leaves, spread = trees.flatten(kinds)[0], trees.spread(grads, kinds)
+            tensors = sum(leaf is not None for leaf in trees.flatten(grads)[0])
+            bare = trees.is_leaf(grads) and not trees.is_leaf(kinds) and grads is not None
+            if (
+                spread is None
+                or bare
+                or tensors != sum(grad is not None for grad in spread)
+                or not all(map(_fits, spread, leaves))
+            ):
+                wanted = trees.unflatten(
+                    [k.meta() if isinstance(k, Kind) else None for k in leaves], trees.flatten(kinds)[1]
+                )
+                raise PsgValueError(
+                    f"{self._label} returned {trees.sketch(grads)} for argument {at}, whose gradient has the shape "
+                    f"{trees.sketch(wanted)}. None stands for zero."
+                )
+            found += spread
+        return [found[place] for place in self._places]
+
+
+def _fits(grad: Any, kind: Any) -> bool:
+    return grad is None or (isinstance(grad, Tensor) and isinstance(kind, Kind) and grad.shape == kind.shape)

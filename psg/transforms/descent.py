@@ -1,0 +1,79 @@
+"""The way down the ladder for a set of rows: together under vmap, in groups that agree, or one at a time."""
+
+import abc
+import contextlib
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from psg._errors import summary
+from psg.transforms import torch_internals
+from psg.transforms.fresh import Fresh
+from psg.transforms.signals import Groups, Stop, is_final
+
+# Each split repeats the forward pass up to that point, so beyond these limits the loop is quicker.
+_MAX_SPLITS = 3
+_MIN_GROUP_SIZE = 4
+
+
+class Descent(abc.ABC):
+    """One call's run. Afterwards `loops` says why any sample was looped."""
+
+    def __init__(self) -> None:
+        self.loops: dict[str, None] = {}
+        self.fresh = Fresh()
+
+    @abc.abstractmethod
+    def _together(self, rows: Sequence[int]) -> None:
+        """Runs a vmapped pass, which may stop."""
+
+    @abc.abstractmethod
+    def _undo(self, *, split: bool) -> None:
+        """Takes back what a pass did before it stopped."""
+
+    @abc.abstractmethod
+    def _singly(self, rows: Sequence[int], reason: str) -> None:
+        """Runs the loop."""
+
+    def _descend(self, size: int, chunk_size: int | None, reason: str | None = None) -> None:
+        step = chunk_size or max(1, size)
+        for start in range(0, size, step):
+            rows = range(start, min(start + step, size))
+            # A chunk that needs the loop speaks for the rest, which then do not fail first.
+            reason = self._loop(rows, reason) if reason else self._vmap(rows, 0)
+
+    def _vmap(self, rows: Sequence[int], splits: int) -> str | None:
+        groups: Groups = ()
+        retry = False
+        try:
+            self._together(rows)
+            return None
+        except Stop as stop:
+            if stop.level is not None and stop.level <= (torch_internals.current_level() or 0):
+                raise  # it is meant for a pass around this one
+            reason, groups, retry = stop.reason, stop.groups, stop.retry
+        except Exception as error:
+            if is_final(error):
+                raise
+            # If the fault is in the user's code, the loop meets it again and it surfaces as itself.
+            reason = f"the code fails under vmap ({summary(error)})"
+        self._undo(split=bool(groups) or retry)
+        if retry:
+            return self._vmap(rows, splits)
+        if not groups or splits == _MAX_SPLITS or len(groups) > max(_MIN_GROUP_SIZE, len(rows) // _MIN_GROUP_SIZE):
+            return self._loop(rows, reason)
+        for group in groups:
+            self._vmap([rows[position] for position in group], splits + 1)
+        return None
+
+    def _loop(self, rows: Sequence[int], reason: str) -> str:
+        self.loops[reason] = None
+        self._singly(rows, reason)
+        return reason
+
+
+def eager() -> contextlib.AbstractContextManager[Any]:
+    """Runs `torch.compile`d code uncompiled, where the modes can see its ops."""
+    # Nothing is compiled unless the compiler is loaded, and loading it takes seconds.
+    return torch.compiler.set_stance("force_eager") if torch_internals.compiler_loaded() else contextlib.nullcontext()

@@ -1,0 +1,80 @@
+"""A rule that yields factors, under `vmap(grad(f))`, where the result may be differentiated again.
+
+Such a rule computes with a weight that is cut off from autograd, and its factors go to kernels. So its graph serves for
+one backward pass and no more. It is kept behind a node that gets any further derivative from the op's plain form.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from psg.transforms import backward, graphs, trees
+from psg.transforms.backward import Grads
+from psg.transforms.draws import Position, device_of
+from psg.transforms.registry import VmapInfo
+from psg.transforms.replay import Replay, cannot_repeat
+from psg.transforms.weights import Owner, owner_of, stand_in
+
+
+def run(
+    call: Callable[[Sequence[Any], list[Tensor]], Any],
+    function: Callable[..., Any],
+    label: str,
+    info: VmapInfo,
+    in_dims: tuple[Any, ...],
+    physical: Sequence[Any],
+) -> Any:
+    """`call(physical, tensors)` runs the rule for `function`."""
+    tensors, parts = trees.split(tuple(physical))
+    places = [place for place, tensor in enumerate(tensors) if tensor.requires_grad]
+    collection = next(owner.collection for owner in map(owner_of, tensors) if owner and owner.collection)
+    totals: dict[int, Tensor] = {}
+
+    def alias(place: int) -> Tensor:
+        view, owner = tensors[place].view_as(tensors[place]), owner_of(tensors[place])
+        if owner is None or owner.collection is not collection:
+            return view
+
+        def deliver(name: str, factor: Any, op: str) -> None:
+            totals[place] = collection.add(totals.get(place), factor, owner.value)
+
+        return stand_in(view, Owner(owner.name, owner.value, deliver))
+
+    aliases = [alias(place) if place in places else tensor for place, tensor in enumerate(tensors)]
+    entries = [graphs.edge_of(aliases[place]) for place in places]
+    position = Position(device_of(tensors))
+    result = call(parts.fill(aliases), [aliases[place] for place in places])
+    if type(result) is not tuple or len(result) != 2 or not any(o and o.tapped for o in map(owner_of, aliases)):
+        return result
+    outputs, output_parts = trees.split(result[0], lambda tensor: tensor.requires_grad)
+    exits = list(map(graphs.edge_of, outputs))
+    if any(map(graphs.is_leaf, graphs.walk(exits, entries))):  # the rule also uses a tensor that is no argument
+        return call(physical, [])
+    replay = Replay(function, info, in_dims, parts, output_parts.places, result[1])
+    obstacle = cannot_repeat(label) if position.left() else None
+
+    def derivative(*operands: Tensor) -> Grads:
+        return replay.gradients(operands[: -len(exits)], places, operands[-len(exits) :], obstacle)
+
+    def first_derivative(saved: Sequence[Tensor], cotangents: Grads) -> Grads:
+        if not collection.running or not entries:
+            return replay.gradients(saved, places, cotangents, obstacle)
+        live = [(edge, grad.detach()) for edge, grad in zip(exits, cotangents, strict=True) if grad is not None]
+        found = graphs.backward([edge for edge, _ in live], entries, [grad for _, grad in live])
+        entries.clear()
+        grads = [_total(grad, totals.pop(place, None)) for grad, place in zip(found, places, strict=True)]
+        if not torch.is_grad_enabled():
+            return grads
+        dense = [torch.zeros_like(saved[at]) if grad is None else grad for grad, at in zip(grads, places, strict=True)]
+        filled = [kind.zeros() if grad is None else grad for grad, kind in zip(cotangents, kinds, strict=True)]
+        return backward.recomputed(derivative, [*saved, *filled], dense)
+
+    kinds = list(map(backward.Kind.of, outputs))
+    inputs, values = [tensors[place] for place in places], [output.detach() for output in outputs]
+    return output_parts.fill(backward.attach(values, inputs, tensors, first_derivative, linear=True)), result[1]
+
+
+def _total(dense: Tensor | None, factored: Tensor | None) -> Tensor | None:
+    return dense if factored is None else factored if dense is None else factored.add_(dense)

@@ -1,0 +1,122 @@
+"""The mode that is active on every rung of `vmap`. It keeps a function from writing to tensors that samples share."""
+
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any, NamedTuple, NoReturn
+
+import torch
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+
+from psg._errors import PsgRuntimeError
+from psg.transforms import torch_internals
+from psg.transforms.fresh import Fresh, user_frame
+from psg.transforms.ops import HIDDEN_WRITES, Function, Kind, Op, describe, written_by
+from psg.transforms.signals import Stop
+from psg.transforms.state import same_tensor
+from psg.transforms.torch_internals import address, requires_grad
+
+
+class _Suspect(NamedTuple):
+    run: int
+    tensor: Tensor
+    original: Tensor | None  # its value, if the write went ahead
+    had_graph: bool
+
+
+class Fence(TorchFunctionMode):
+    """Some tensors are made where no mode sees it, as by `torch.from_numpy`. So a tensor of unknown origin is only a
+    suspect. It is from outside if two runs of the function write to it.
+    """
+
+    def __init__(self, inputs: Iterable[Tensor], fresh: Fresh, *, strict: bool) -> None:
+        super().__init__()
+        self.copy_inputs = False  # the function writes to its input, so a pass that may be undone needs a copy
+        self.written: set[int] = set()  # the addresses that this run wrote to
+        self._generators: dict[torch.Generator, Tensor] = {}  # those passed to ops, with the state in which they came
+        self._inputs = [address(tensor) for tensor in inputs]
+        self._fresh, self._strict = fresh, strict
+        self._level: int | None = None
+        self._run = 0
+        self._suspects: dict[int, list[_Suspect]] = {}
+        self._shared: list[_Suspect] = []  # the current op's targets that are known to be from outside
+
+    def begin(self, level: int | None) -> None:
+        """Starts a run of the function, under vmap at `level` or on one sample."""
+        self._level, self._run, self.written = level, self._run + 1, set()
+
+    def __torch_function__(self, func: Function, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        op, kwargs = describe(func), kwargs or {}
+        if op.kind is Kind.METADATA:
+            return func(*args, **kwargs)
+        shared = self._shared = []
+        self.inspect(op, args, kwargs)
+        if shared and not (op.also_writes or op.function in HIDDEN_WRITES):
+            self._refuse(op, shared[0].tensor)
+        if func is torch.autograd.grad:
+            kwargs = kwargs | {"retain_graph": True}  # the next sample may need the same graph
+        result = func(*args, **kwargs)
+        for _, tensor, original, _ in shared:  # ops like batch_norm write in some calls only
+            if original is not None and not same_tensor(tensor.detach(), original):
+                self._refuse(op, tensor)
+        return self._fresh.follow(op, args, kwargs, result)
+
+    def inspect(self, op: Op, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        if isinstance(generator := kwargs.get("generator"), torch.Generator) and generator not in self._generators:
+            self._generators[generator] = generator.get_state()
+        for target in written_by(op, args, kwargs):
+            if not target.numel():
+                continue
+            if self._level in torch_internals.batch_levels(target):
+                self._write_own(op, address(target))
+            elif target not in self._fresh:
+                self._write_unknown(op, target)
+
+    def aliased(self, tensor: Tensor) -> bool:
+        """Whether another input shares this one's memory. Their copies would drift apart."""
+        return self._inputs.count(address(tensor)) > 1
+
+    def rewind_generators(self) -> bool:
+        """Puts back the generators that ops were given, and returns whether any had moved."""
+        moved = [each for each, state in self._generators.items() if not torch.equal(each.get_state(), state)]
+        for generator in moved:
+            generator.set_state(self._generators[generator])
+        return bool(moved)
+
+    def _write_own(self, op: Op, start: int) -> None:
+        self.written.add(start)
+        if start in self._inputs:
+            self.copy_inputs = self._inputs.count(start) == 1
+            raise Stop(f"{op.name} writes to an argument that shares memory with another", retry=self.copy_inputs)
+
+    def _write_unknown(self, op: Op, target: Tensor) -> None:
+        looping = self._level is None
+        if looping and (op.reshapes or not self._strict or address(target) in self._inputs):
+            return
+        seen = self._suspects.setdefault(address(target), [])
+        seen.append(_Suspect(self._run, target, target.detach().clone() if looping else None, requires_grad(target)))
+        if not looping:
+            raise Stop(f"{op.name} writes to a tensor that samples may share")
+        if seen[0].run != self._run:
+            self._shared.append(seen[-1])
+
+    def _refuse(self, op: Op, target: Tensor) -> NoReturn:
+        self._undo()
+        raise PsgRuntimeError(
+            f"{op.name}, in {self.where()}, writes to a tensor {list(target.shape)} from outside the mapped function, "
+            "which all samples share, so they would overwrite each other. Make the tensor inside the function, clone "
+            "it first, map over a copy for each sample, or return the values and reduce them afterwards. For a norm "
+            "layer's running statistics, call .eval() or set track_running_stats=False."
+        )
+
+    def _undo(self) -> None:
+        for seen in self._suspects.values():
+            for _, tensor, original, had_graph in reversed(seen):
+                if original is not None and original.shape == tensor.shape:
+                    tensor.detach().copy_(original)
+                    if not had_graph:
+                        torch_internals.forget_history(tensor)
+
+    def where(self) -> str:
+        frame = user_frame()
+        return f"{frame.f_code.co_name} ({Path(frame.f_code.co_filename).name}, line {frame.f_lineno})"

@@ -1,0 +1,76 @@
+"""Questions about autograd graphs."""
+
+from collections.abc import Collection, Iterable, Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.autograd import forward_ad
+from torch.autograd.graph import GradientEdge, get_gradient_edge
+
+from psg.transforms import torch_internals
+
+Edge = tuple[Any, int]  # a node, and which of its results
+
+
+def is_inexact(tensor: Tensor) -> bool:
+    return tensor.is_floating_point() or tensor.is_complex()
+
+
+def graph_views(tensor: Tensor) -> dict[int, Tensor]:
+    """The tensor in each graph that it is part of, by level: those of torch.func's `grad`, and 0 for autograd's."""
+    with torch_internals.modes_disabled():
+        *wrappers, plain = torch_internals.nesting(tensor)
+        views = {torch_internals.level_of(view): view for view in wrappers} | {0: plain}
+        return {level: view for level, view in views.items() if level >= 0 and view.requires_grad}
+
+
+def is_differentiated(tensor: Tensor) -> bool:
+    """Whether autograd or any open transform follows what is computed from this tensor."""
+    if torch.is_grad_enabled() and graph_views(tensor):
+        return True
+    if not torch_internals.forward_mode_active():
+        return False
+    for view in torch_internals.nesting(tensor):
+        if not torch_internals.is_batched(view):
+            level = max(0, torch_internals.level_of(view))
+            with torch_internals.modes_disabled(), torch_internals.layers_lifted(level + 1):
+                if forward_ad.unpack_dual(view).tangent is not None:
+                    return True
+    return False
+
+
+def edge_of(tensor: Tensor) -> Edge:
+    """Where the gradient of a tensor that requires one enters the graph. Later writes to the tensor do not move it."""
+    with torch_internals.modes_disabled():
+        if tensor.grad_fn is not None:
+            return tensor.grad_fn, tensor.output_nr
+        with torch_internals.layers_lifted(max(0, torch_internals.level_of(tensor)) + 1):
+            return get_gradient_edge(tensor)[:2]
+
+
+def walk(starts: Iterable[Edge], ends: Collection[Edge] = ()) -> Iterator[Edge]:
+    """Each edge that a backward pass from `starts` takes, down to `ends` or to the leaves."""
+    seen = set(pending := list(starts))
+    while pending:
+        yield (edge := pending.pop())
+        if edge not in ends:
+            for following in edge[0].next_functions:
+                if following[0] is not None and following not in seen:
+                    seen.add(following)
+                    pending.append(following)
+
+
+def is_leaf(edge: Edge) -> bool:
+    return hasattr(edge[0], "variable")
+
+
+def runs_users_code(edge: Edge) -> bool:
+    """Such a backward may depend on tensors that the graph does not show."""
+    return torch_internals.function_of(edge[0]) is not None and not getattr(edge[0], "is_derivative", False)
+
+
+def backward(outputs: Iterable[Edge], inputs: Iterable[Edge], cotangents: Iterable[Tensor]) -> list[Tensor | None]:
+    """`torch.autograd.grad` between edges, which keep no tensor alive."""
+    first, last = ([GradientEdge(*edge) for edge in edges] for edges in (outputs, inputs))
+    return list(torch.autograd.grad(first, last, list(cotangents), allow_unused=True))

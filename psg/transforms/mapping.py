@@ -1,0 +1,195 @@
+"""One call of `vmap`: runs a function on the fastest rung that gives the loop's results."""
+
+import contextlib
+import random
+import warnings
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from psg._errors import PsgRuntimeError, PsgTypeError, PsgValueError
+from psg.transforms import torch_internals, trees
+from psg.transforms.batching import vmapped
+from psg.transforms.descent import Descent, eager
+from psg.transforms.draws import Position, device_of
+from psg.transforms.fence import Fence
+from psg.transforms.levels import to_front
+from psg.transforms.registry import VmapInfo, is_axis, is_integer, name_of
+from psg.transforms.results import Results
+from psg.transforms.signals import Stop
+
+
+class Mapping(Descent):
+    """Without `strict` it serves a backward function, which may write anywhere and may return None for zero."""
+
+    def __init__(
+        self,
+        function: Callable[..., Any],
+        args: tuple[Any, ...],
+        in_dims: Any,
+        randomness: str,
+        *,
+        name: str | None = None,
+        strict: bool = True,
+    ) -> None:
+        super().__init__()
+        self._function, self._randomness = function, randomness
+        self._name = f"vmap({name or name_of(function)})"
+        leaves, spec = trees.flatten(args)
+        dims = _checked_dims(self._name, in_dims, args, leaves)
+        self._arguments = trees.Parts(leaves, spec, [place for place, dim in enumerate(dims) if dim is not None])
+        self._inputs = [leaves[place].movedim(dims[place], 0) for place in self._arguments.places]
+        self._size = len(self._inputs[0])
+        self._device = device_of(leaf for leaf in leaves if isinstance(leaf, Tensor))
+        self._fence = Fence(self._inputs, self.fresh, strict=strict)
+        self._results = Results(self._name, none_is_zero=not strict)
+        self._start = (
+            (Position(self._device), random.getstate(), np.random.get_state()) if randomness == "same" else None
+        )
+        self._versions: list[int] = []
+        self._columns: list[Any] | None = None
+
+    def run(self, out_dims: Any = 0, chunk_size: int | None = None) -> Any:
+        with eager():
+            if self._size:
+                self._descend(self._size, chunk_size)
+            else:
+                self._vmap(range(0), 0)
+        return self._results.gather(out_dims)
+
+    def _together(self, rows: Sequence[int]) -> None:
+        self._versions = self._input_versions()
+        index = slice(rows.start, rows.stop) if isinstance(rows, range) else list(rows)
+        copied = self._fence.copy_inputs or not isinstance(index, slice)
+        parts = self._inputs if len(rows) == self._size else [tensor[index] for tensor in self._inputs]
+        parts = [part.clone() for part in parts] if self._fence.copy_inputs else parts
+        versions = [_version(part) for part in parts] if copied else []
+        views = [part.view_as(part) for part in parts]  # or an op like `unsqueeze_` would reshape the caller's tensor
+        self._rewind()
+        with vmapped(VmapInfo(len(rows), self._randomness), self._device, self._fence, self.fresh) as mode:
+            self._fence.begin(mode.number)
+            args = self._arguments.fill(mode.values.mark_fixed(torch_internals.wrap(t, mode.number)) for t in views)
+            with mode:
+                leaves, spec = trees.flatten(self._function(*args))
+            pairs = [torch_internals.unwrap(v, mode.number) if isinstance(v, Tensor) else (v, None) for v in leaves]
+        written = [
+            (tensor, part)
+            for tensor, part, version in zip(self._inputs, parts, versions, strict=False)
+            if _version(part) != version or torch_internals.address(part) in self._fence.written
+        ]
+        if any(self._fence.aliased(tensor) for tensor, _ in written):
+            raise Stop("the function writes to an argument that shares memory with another")
+        for tensor, part in written:
+            tensor[index] = part
+        values = [value if dim is None else to_front(value, dim, len(rows)) for value, dim in pairs]
+        self._results.add_batch(rows, spec, values, [dim is not None for _, dim in pairs], widened=mode.widened)
+
+    def _input_versions(self) -> list[int]:
+        return list(map(_version, self._inputs))
+
+    def _undo(self, *, split: bool) -> None:
+        if self._versions != self._input_versions():
+            raise PsgRuntimeError(
+                f"{self._name} must run the function again, but a batch rule or scripted code has already written to "
+                "its input. Clone the input first."
+            )
+
+    def _singly(self, rows: Sequence[int], reason: str) -> None:
+        if not rows:  # a made-up sample shows the results' shapes
+            self._results.add_nothing(*self._one([tensor.new_zeros(tensor.shape[1:]) for tensor in self._inputs]))
+        if self._columns is None:
+            # unbind has the cheaper backward, but autograd allows no writes to its views.
+            self._columns = [tensor if self._fence.copy_inputs else tensor.unbind() for tensor in self._inputs]
+        for row in rows:
+            self._results.add_one(row, *self._one([column[row] for column in self._columns]))
+
+    def _one(self, tensors: list[Tensor]) -> tuple[Any, list[Any]]:
+        self._rewind()
+        self._fence.begin(None)
+        with self._no_draws() if self._randomness == "error" else contextlib.nullcontext(), self._fence:
+            leaves, spec = trees.flatten(self._function(*self._arguments.fill(tensors)))
+        return spec, leaves
+
+    def _rewind(self) -> None:
+        """With `randomness="same"` every pass draws the same numbers."""
+        if self._start:
+            self._start[0].restore()
+            random.setstate(self._start[1])
+            np.random.set_state(self._start[2])
+            self._fence.rewind_generators()
+
+    @contextlib.contextmanager
+    def _no_draws(self) -> Iterator[None]:
+        position = Position(self._device)
+        yield
+        if position.left() | self._fence.rewind_generators():
+            position.restore()
+            raise PsgRuntimeError(
+                f"{self._name}: the function draws random numbers, but randomness='error'. Pass randomness='different' "
+                "for each sample to draw its own, or 'same' for all to draw alike. For dropout that should be off, "
+                "call .eval()."
+            )
+
+
+def _version(tensor: Tensor) -> int:
+    with torch_internals.modes_disabled():
+        return torch_internals.version(torch_internals.nesting(tensor)[-1])
+
+
+def _checked_dims(name: str, in_dims: Any, args: tuple[Any, ...], leaves: list[Any]) -> list[Any]:
+    if (dims := trees.spread(in_dims, args)) is None:
+        raise PsgValueError(
+            f"{name}: in_dims={in_dims!r} does not fit the positional arguments {trees.sketch(args)}. It must be one "
+            "integer, or have an entry for each argument with that argument's structure or a prefix of it."
+        )
+    sizes = {}
+    for place, (leaf, dim) in enumerate(zip(leaves, dims, strict=True)):
+        if dim is None or leaf is None:
+            dims[place] = None
+        elif (
+            isinstance(leaf, Tensor) and is_axis(dim, leaf.ndim) and leaf.layout is torch.strided and not leaf.is_nested
+        ):
+            sizes[place] = leaf.shape[dim]
+        else:
+            raise _bad_dim(f"{name}: in_dims maps axis {dim!r} of {trees.path('args', args, place)}", leaf, dim)
+    if not sizes:
+        raise PsgValueError(
+            f"{name} needs a positional tensor argument to map over, and in_dims={in_dims!r} names none"
+        )
+    if len(set(sizes.values())) > 1:
+        found = ", ".join(f"{trees.path('args', args, place)} has {size}" for place, size in sizes.items())
+        raise PsgValueError(f"{name}: the mapped axes must have the same size, but {found}")
+    return dims
+
+
+def _bad_dim(opening: str, leaf: Any, dim: Any) -> Exception:
+    if not is_integer(dim):
+        return PsgValueError(f"{opening}, but an axis is an integer or None")
+    if not isinstance(leaf, Tensor):
+        return PsgValueError(f"{opening}, which is of type {type(leaf).__name__}. Use None for all but tensors.")
+    if is_axis(dim, leaf.ndim):
+        return PsgTypeError(f"{opening}, which is a sparse or nested tensor. Pass it dense or padded.")
+    return PsgValueError(f"{opening}, which is out of range for its shape {list(leaf.shape)}")
+
+
+def map_backward(
+    backward: Callable[..., Sequence[Tensor | None]],
+    saved: Sequence[Tensor],
+    saved_dims: list[int | None],
+    cotangents: Sequence[Tensor | None],
+    info: VmapInfo,
+    *,
+    quiet: bool,
+) -> list[Tensor | None]:
+    """Runs `backward(saved, cotangents)` for each sample."""
+    args = list(saved), list(cotangents)
+    mapping = Mapping(lambda *args: list(backward(*args)), args, (saved_dims, 0), info.randomness, strict=False)
+    grads: list[Tensor | None] = mapping.run()
+    for reason in () if quiet else mapping.loops:
+        warnings.warn(
+            f"psg runs a custom backward one sample at a time, which is exact but slow: {reason}.", stacklevel=1
+        )
+    return grads
