@@ -262,6 +262,4 @@ def test_explain():
     lines = [line.split() for line in str(explanation).splitlines()]
     assert ["a.weight", "[4,", "4]", "rule", "linear"] in lines
     assert "40 values: unused 20.0%, rule 40.0%, vmap 40.0%" in str(explanation)
-    assert "Looped because nonzero" in str(
-        psg.explain(model, (X,), lambda m, s: probed(m, s) * len(s[0].relu().nonzero()))
-    )
+    assert "Looped because numpy" in str(psg.explain(model, (X,), lambda m, s: probed(m, s) * len(s[0].numpy())))

@@ -1,5 +1,6 @@
 """`custom_vjp`. Most backward rules here are not the true derivative, so the result shows which ran."""
 
+import dataclasses
 import gc
 import weakref
 
@@ -140,6 +141,28 @@ def test_second_derivatives_of_a_raw_kernel(residual):
 
     exp, x = custom(lambda x: raw(np.exp, x), fwd, lambda y, grad: (y * grad,)), randn(2)
     assert_close(psg.grad(lambda x: psg.grad(lambda x: exp(x).sum())(x).sum())(x), x.exp())
+
+
+@dataclasses.dataclass(slots=True)
+class Saved:
+    slope: torch.Tensor
+
+
+@LIBRARIES
+@pytest.mark.parametrize(
+    ("fwd", "bwd"),
+    [
+        (lambda x: (x**3, Saved(3 * x**2)), lambda saved, grad: (saved.slope * grad,)),
+        (lambda x: (x**3, lambda grad: 3 * x**2 * grad), lambda pull, grad: (pull(grad),)),
+        (lambda x: torch.func.vjp(lambda x: x**3, x), lambda pull, grad: pull(grad)),
+    ],
+    ids=["a dataclass", "a closure", "torch.func.vjp"],
+)
+def test_residuals_that_are_no_tree(fwd, bwd, outer):
+    function, x = custom(lambda x: x**3, fwd, bwd), randn(3, requires_grad=True)
+    assert_close(torch.autograd.grad(function(x).sum(), x)[0], 3 * x**2)
+    assert_close(outer.grad(lambda x: outer.vmap(function)(x).sum())(x), 3 * x**2)
+    assert_close(outer.vmap(outer.grad(outer.grad(function)))(x), 6 * x)
 
 
 def test_a_random_fwd_has_a_first_derivative_and_no_second():

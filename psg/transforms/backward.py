@@ -184,18 +184,14 @@ class _TransformableNode(_Node):
         return tuple(_apply(physical[plan.inputs :], physical[: plan.inputs], saved, backward, plan.linear, marks)), 0
 
 
-def recomputed(
-    function: Callable[..., Grads], inputs: Sequence[Tensor], values: Sequence[Tensor], obstacle: str | None = None
-) -> list[Tensor]:
+def recomputed(function: Callable[..., Grads], inputs: Sequence[Tensor], values: Sequence[Tensor]) -> list[Tensor]:
     """`values`, which equal `function(*inputs)` but were computed without a graph, made differentiable.
 
-    The function runs only if a gradient arrives. `obstacle` is an error to raise then instead.
+    The function runs only if a gradient arrives.
     """
     places = [place for place, tensor in enumerate(inputs) if graphs.is_differentiated(tensor)]
 
     def backward(saved: Sequence[Tensor], cotangents: Grads) -> Grads:
-        if obstacle:
-            raise PsgRuntimeError(obstacle)
         return pull_back_some(function, saved, places, cotangents)
 
     return (

@@ -7,7 +7,7 @@ from typing import Any, Protocol
 import torch
 from torch import Tensor
 
-from psg._errors import summary
+from psg._errors import PsgValueError, summary
 from psg.transforms import autocast, cotangents, foreign, indexing, rule_calls, torch_internals
 from psg.transforms.custom_vmap import rules_apply_under, sequential_vmap
 from psg.transforms.draws import Draws
@@ -198,10 +198,10 @@ class Batching(Level):
         if self.is_innermost():
             return below_level(loop_op, func, op, args, kwargs, self.number, self.info.batch_size, self.copies)
         pure = not (op.writes or op.also_writes or op.random or "out" in kwargs)
-        if not (pure and op.name in BROKEN and rules_apply_under(torch_internals.layers())):
-            raise Stop(f"{op.name} cannot be batched inside a transform of torch.func")
-        with self:
-            return sequential_vmap(lambda args, kwargs: func(*args, **kwargs))(args, kwargs)
+        if pure and op.name in BROKEN and rules_apply_under(torch_internals.layers()):
+            with self, contextlib.suppress(PsgValueError):  # which says that the results' shapes differ
+                return sequential_vmap(lambda args, kwargs: func(*args, **kwargs))(args, kwargs)
+        raise Stop(f"{op.name} cannot be batched inside a transform of torch.func")
 
     def _special(self, func: Function, op: Op, args: Args, kwargs: Kwargs) -> Any:
         if op.kind is Kind.FOREIGN:

@@ -1,6 +1,7 @@
 """`custom_vjp`: a backward function of the user's, which holds under every transform."""
 
 import inspect
+import itertools
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any, ParamSpec, Protocol, TypeVar
 
@@ -13,6 +14,7 @@ from psg.transforms.backward import Grads, Kind
 from psg.transforms.draws import Position, device_of
 from psg.transforms.registry import name_of
 from psg.transforms.replay import Autocast, cannot_repeat
+from psg.transforms.residuals import keep
 from psg.transforms.signals import is_final
 
 _P = ParamSpec("_P")
@@ -94,32 +96,27 @@ class CustomVjp:
         if values_from:
             output = values_from(parts.fill(detached), kwargs)
             self._check_output(output, None, parts.fill(detached), kwargs, f"the batch rule of {self.name}")
-        saved, residual_parts = trees.split(residuals)
-        originals = {id(detached[place]): tensors[place] for place in places}
-        derived = [at for at, t in enumerate(saved) if graphs.is_inexact(t) and all(t is not d for d in detached)]
 
-        def residuals_again(*tensors: Tensor) -> list[Tensor]:
+        def again(tensors: Sequence[Tensor]) -> tuple[Any, Any]:
+            if obstacle:
+                raise PsgRuntimeError(obstacle)
             with autocast.again():
-                output, residuals = self._forward(parts.fill(tensors), kwargs)
-                found, outputs = trees.split(residuals)[0], trees.split(output)[0]
-                # An output from a raw kernel has no graph, but it has the custom derivative.
-                if cut := {id(t): at for at, t in enumerate(outputs) if not graphs.is_differentiated(t)}:
-                    outputs = trees.split(self.differentiated(parts.fill(tensors), kwargs))[0]
-            return [outputs[cut[id(found[at])]] if id(found[at]) in cut else found[at] for at in derived]
+                return self._forward(parts.fill(tensors), kwargs)
 
-        linked = backward.recomputed(residuals_again, tensors, [saved[at] for at in derived], obstacle)
-        replaced = dict(zip(derived, linked, strict=True))
-        saved = [replaced.get(at, originals.get(id(tensor), tensor)) for at, tensor in enumerate(saved)]
+        def attached_again(tensors: Sequence[Tensor]) -> Any:
+            with autocast.again():
+                return self.differentiated(parts.fill(tensors), kwargs)
+
+        saved, restore = keep(residuals, tensors, detached, again, attached_again)
         values, output_parts = trees.split(output, graphs.is_inexact)
         kinds, inputs = list(map(Kind.of, values)), [tensors[place] for place in places]
-        expected = _Expected(
-            self._label(1), given, parts.fill(map(Kind.of, tensors)), [parts.places[p] for p in places]
-        )
+        expected = _Expected(self._label(1), given, parts.fill(map(Kind.of, tensors)))
         bwd, blank = self._rules[1], output_parts.blank()
 
         def run(saved: Sequence[Tensor], cotangents: Grads) -> Grads:
             filled = (kind.zeros() if grad is None else grad for grad, kind in zip(cotangents, kinds, strict=True))
-            return expected.gradients(bwd(residual_parts.fill(saved), blank.fill(filled)))
+            grads = expected.leaves(bwd(restore(saved), blank.fill(filled)))
+            return [grads[parts.places[place]] for place in places]
 
         return output_parts.fill(backward.attach(backward.apart(values, inputs), inputs, saved, run))
 
@@ -178,13 +175,13 @@ class CustomVjp:
 
 
 class _Expected:
-    """What a backward rule must return for one call."""
+    """What a backward rule must return for arguments of these kinds, of which the first `given` were passed."""
 
-    def __init__(self, label: str, given: int, kinds: tuple[Any, ...], places: list[int]) -> None:
-        self._label, self._given, self._kinds, self._places = label, given, kinds, places
+    def __init__(self, label: str, given: int, kinds: tuple[Any, ...]) -> None:
+        self._label, self._given, self._kinds = label, given, kinds
 
-    def gradients(self, result: Any) -> Grads:
-        """Checks the rule's result, and picks the gradients that autograd asks for."""
+    def leaves(self, result: Any) -> Grads:
+        """Checks the rule's result, and gives a gradient or None for each leaf of the arguments."""
         count = len(self._kinds)
         if not isinstance(result, tuple | list) or not self._given <= len(result) <= count:
             raise PsgTypeError(
@@ -192,26 +189,16 @@ class _Expected:
                 f"returned {trees.sketch(result)}"
             )
         found = []
-        for at, kinds in enumerate(self._kinds):
-            grads = result[at] if at < len(result) else None
-            leaves, spread = trees.flatten(kinds)[0], trees.spread(grads, kinds)
-            tensors = sum(leaf is not None for leaf in trees.flatten(grads)[0])
-            bare = trees.is_leaf(grads) and not trees.is_leaf(kinds) and grads is not None
-            if (
-                spread is None
-                or bare
-                or tensors != sum(grad is not None for grad in spread)
-                or not all(map(_fits, spread, leaves))
-            ):
-                wanted = trees.unflatten(
-                    [k.meta() if isinstance(k, Kind) else None for k in leaves], trees.flatten(kinds)[1]
-                )
+        for at, (grads, kinds) in enumerate(itertools.zip_longest(result, self._kinds)):
+            (leaves, spec), spread = trees.flatten(kinds), trees.spread(grads, kinds, only_none=True)
+            if spread is None or not all(map(_fits, spread, leaves)):
+                wanted = trees.unflatten([kind.meta() if isinstance(kind, Kind) else None for kind in leaves], spec)
                 raise PsgValueError(
                     f"{self._label} returned {trees.sketch(grads)} for argument {at}, whose gradient has the shape "
                     f"{trees.sketch(wanted)}. None stands for zero."
                 )
             found += spread
-        return [found[place] for place in self._places]
+        return found
 
 
 def _fits(grad: Any, kind: Any) -> bool:

@@ -127,6 +127,8 @@ def _with_backward(cls: Any, args: Sequence[Any], needs: tuple[bool, ...], resul
     ]
     kinds = [backward.Kind.of(item) if isinstance(item, Tensor) and materialize else None for item in items]
     shapes = [tensor.shape for tensor in inputs]
+    if trees.hides_tensors(vars(ctx)):
+        raise Stop(f"{cls.__name__} keeps tensors for its backward inside an object")
     saved, attributes = trees.split(vars(ctx))
 
     def run(saved: Sequence[Tensor], cotangents: Grads) -> Grads:

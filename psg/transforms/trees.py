@@ -1,9 +1,11 @@
 """Pytrees, as torch.func has them: nested tuples, lists, dicts and registered classes."""
 
+import gc
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from types import FunctionType, ModuleType
 from typing import Any
 
-from torch import Tensor
+from torch import Tensor, nn
 
 from psg.transforms.torch_internals import pytree
 
@@ -42,6 +44,17 @@ def map_tensors(function: Callable[[Tensor], Any], tree: Any) -> Any:
     return parts.fill(map(function, tensors))
 
 
+def hides_tensors(tree: Any, depth: int = 3) -> bool:
+    """Whether the tree has tensors where it cannot be taken apart, as in a dataclass or a closure. Modules aside."""
+    for leaf in flatten(tree)[0]:
+        if isinstance(leaf, Tensor | nn.Module | type | ModuleType | int | float | str | None):
+            continue
+        inner = [leaf.__closure__, leaf.__defaults__] if isinstance(leaf, FunctionType) else gc.get_referents(leaf)
+        if any(isinstance(value, Tensor) for value in flatten(inner)[0]) or (depth and hides_tensors(inner, depth - 1)):
+            return True
+    return False
+
+
 def is_leaf(node: Any) -> bool:
     return isinstance(node, Tensor | int | None) or bool(pytree.tree_is_leaf(node))
 
@@ -51,15 +64,16 @@ def _children(node: Any) -> list[Any]:
     return pytree.tree_flatten(node, is_leaf=lambda other: id(other) != key)[0]  # type: ignore[no-any-return]
 
 
-def spread(prefix: Any, tree: Any) -> list[Any] | None:
+def spread(prefix: Any, tree: Any, only_none: bool = False) -> list[Any] | None:
     """For each leaf of `tree`, the leaf of `prefix` that stands over it. None if `prefix` does not fit.
 
-    Tuples and lists stand for each other, and mappings match by key in any order.
+    Tuples and lists stand for each other, and mappings match by key in any order. With `only_none`, no other leaf may
+    stand over a whole subtree.
     """
-    if is_leaf(prefix):
-        return [prefix] * (1 if is_leaf(tree) else len(flatten(tree)[0]))
     if is_leaf(tree):
-        return None
+        return [prefix] if is_leaf(prefix) else None
+    if is_leaf(prefix):
+        return None if only_none and prefix is not None else [prefix] * len(flatten(tree)[0])
     if isinstance(prefix, Mapping) and isinstance(tree, Mapping):
         if prefix.keys() != tree.keys():
             return None
@@ -70,7 +84,7 @@ def spread(prefix: Any, tree: Any) -> list[Any] | None:
         return None
     if len(above) != len(below := _children(tree)):
         return None
-    found = list(map(spread, above, below))
+    found = [spread(upper, lower, only_none) for upper, lower in zip(above, below, strict=True)]
     return None if any(part is None for part in found) else [leaf for part in found for leaf in part or ()]
 
 

@@ -54,9 +54,11 @@ def _is_dense(leaf):
     return isinstance(leaf, torch.Tensor) and leaf.layout is torch.strided
 
 
-def _rows(first, others, place):
+def _rows(first, others, place, dtype):
     """One argument's value in each row: the same sample under other seeds, scaled where the seed changes nothing."""
     rows = [first[place].detach()]
+    if first[place].requires_grad and dtype is torch.float64 and rows[0].is_floating_point():
+        rows = [rows[0].double()]  # some samples have a float32 weight, whose gradient would be rounding noise
     for i, other in enumerate(others, 1):
         alike = len(other) == len(first) and _is_dense(other[place]) and other[place].shape == rows[0].shape
         row = other[place].detach().to(rows[0].dtype) if alike else rows[0]
@@ -86,7 +88,7 @@ def cases(name, limit=None, seed=0):
             if not places:
                 continue
             twins = [other[number][0] if number < len(other) else [] for other in others]
-            rows = [_rows(leaves, twins, place) for place in places]
+            rows = [_rows(leaves, twins, place, dtype) for place in places]
 
             def function(*tensors, leaves=leaves, spec=spec, places=places):
                 given = dict(zip(places, tensors, strict=True))
