@@ -8,8 +8,9 @@ from psg._grad import grad, grad_and_value
 from psg._per_sample import per_sample_grads
 from psg._vmap import vmap
 from psg.transforms.custom_vjp import custom_vjp
-from psg.transforms.custom_vmap import custom_vmap, sequential_vmap
+from psg.transforms.custom_vmap import custom_vmap
 from psg.transforms.registry import register_vmap
+from psg.transforms.sequential import sequential_vmap
 from psg.transforms.weights import attach_factors, shared_weight
 
 __all__ = [

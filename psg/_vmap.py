@@ -49,7 +49,7 @@ def vmap(
     warned: set[str] = set()
 
     def run(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        mapping = Mapping(functools.partial(func, **kwargs), args, in_dims, randomness, name=name)
+        mapping = Mapping(functools.partial(func, **kwargs), args, in_dims, randomness, name=f"vmap({name})")
         result = mapping.run(out_dims, chunk_size)
         for reason in mapping.loops.keys() - warned:
             warned.add(reason)

@@ -55,9 +55,10 @@ def test_the_backward_holds_for_each_sample_in_both_orders(outer, inner):
     assert_close(outer.vmap(inner.grad(loss), (None, 0))(x[0], scales), expected)
 
 
-def test_a_shared_argument_gets_the_sum_of_the_samples_gradients():
+@LIBRARIES
+def test_a_shared_argument_gets_the_sum_of_the_samples_gradients(outer):
     w = randn(2, requires_grad=True)
-    psg.vmap(lambda scale: (unit(w) * SLOPES).sum() * scale)(torch.tensor([1.0, 2.0, 3.0])).sum().backward()
+    outer.vmap(lambda scale: (unit(w) * SLOPES).sum() * scale)(torch.tensor([1.0, 2.0, 3.0])).sum().backward()
     assert_close(w.grad, 3 * SLOPES / 5)
 
 
@@ -92,17 +93,26 @@ def test_a_backward_that_vmap_cannot_run(rung):
             assert_close(mapped(x), x.cos())
 
 
-def test_a_backward_that_writes_sample_data_into_the_model_is_refused():
-    def bwd(_, grad):
-        model.seen.add_(grad.sum())
-        return (grad,)
-
-    leak = custom(torch.clone, lambda x: (x.clone(), None), bwd)
+@pytest.mark.filterwarnings("ignore:psg runs")
+@pytest.mark.parametrize("target", ["seen", "a.bias"])
+@pytest.mark.parametrize(
+    "write",
+    [
+        lambda t, grad: t.detach().add_(grad),
+        lambda t, grad: t.data.mul_(0.9).add_(grad),
+        lambda t, grad: setattr(t, "data", grad.clone()),
+        lambda t, grad: t.detach().numpy().fill(grad.max().item()),
+    ],
+)
+def test_a_backward_that_writes_sample_data_into_the_model_is_refused(write, target):
+    leak = custom(torch.clone, lambda x: (x.clone(), None), lambda _, grad: (write(tensor, grad[0]), grad)[1:])
     model = Net(lambda self, x: leak(self.a(x)), a=nn.Linear(4, 2))
-    model.register_buffer("seen", torch.zeros(()))
-    with pytest.raises(psg.PsgError, match="writes to seen"), looping():
+    model.register_buffer("seen", torch.zeros(2))
+    tensor = model.state_dict(keep_vars=True)[target]
+    original = tensor.detach().clone()
+    with pytest.raises(psg.PsgError, match=f"writes to {target}"):
         psg.per_sample_grads(model, (torch.randn(3, 4),), probed)
-    assert model.seen == 0
+    assert_close(tensor, original)
 
 
 @LIBRARIES
@@ -346,3 +356,28 @@ def test_a_backward_may_call_a_custom_vmap_function():
     function, x = custom(torch.sin, lambda x: (x.sin(), None), lambda _, grad: (kernel(grad),)), randn(3)
     assert_close(psg.vmap(psg.grad(function))(x), torch.full((3,), 7.0).double())
     assert_close(stacked(psg.grad(function), x), torch.ones(3).double())
+
+
+def test_a_gradient_for_a_keyword_only_tensor_has_no_derivative_in_the_arguments():
+    function = custom(lambda x, *, a: a * x, lambda x, *, a: (a * x, a), lambda a, grad: (a * grad,))
+    a, x = torch.tensor(3.0), torch.tensor(6.0)
+    assert psg.grad(lambda a, x: function(x, a=a), (0, 1))(a, x) == (6, 3)
+    assert psg.grad(psg.grad(lambda a, x: function(x, a=a), 1))(a, x) == 1
+    with pytest.raises(psg.PsgError, match="Make the tensor a positional argument"):
+        psg.grad(psg.grad(lambda a, x: function(x, a=a)), 1)(a, x)
+
+
+def test_a_write_to_one_of_two_equal_outputs():
+    twice = custom(lambda x: (x * 2,) * 2, lambda x: ((x * 2,) * 2, None), lambda _, grads: (2 * sum(grads),))
+    grad, value = psg.grad_and_value(lambda x: (lambda a, b: a.mul_(3) + b)(*twice(x)))(torch.tensor(1.0))
+    assert grad == value
+
+
+@pytest.mark.filterwarnings("ignore:psg runs")
+@pytest.mark.parametrize("looped", [False, True])
+def test_a_backward_that_writes_to_its_cotangent(looped):
+    def bwd(_, grad):
+        return (grad.mul_(2 + 0 * grad.sum().item() if looped else 2),)
+
+    double, x = custom(torch.clone, lambda x: (x.clone(), None), bwd), randn(8, 2)
+    assert_close(psg.vmap(psg.grad(lambda x: ((double(x) + double(x)) * x.detach()).sum()))(x), 4 * x)

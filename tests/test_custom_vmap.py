@@ -313,3 +313,50 @@ def test_sequential_vmap_keeps_the_rest_of_a_model_on_its_rules():
     gated = psg.sequential_vmap(lambda h: F.pad(h[h > 0], (0, 4))[:4])
     model = Net(lambda self, x: self.b(gated(self.a(x))), a=nn.Linear(4, 4), b=nn.Linear(4, 2)).double()
     check(model, (randn(6, 4),), probed, "rule")
+
+
+def test_sequential_vmap_and_writes():
+    add, x, total = psg.sequential_vmap(lambda out, x: out.add_(x) * 1), randn(4, 3), torch.zeros(3).double()
+
+    def through_a_view(x):
+        x = x.clone()
+        psg.sequential_vmap(lambda x: x[:2])(x).mul_(2)
+        return x
+
+    for function in (lambda x: add(torch.zeros(3).double(), x), through_a_view):
+        with looping():
+            assert_close(psg.vmap(function)(x), stacked(function, x))
+    for vmap in (psg.vmap, torch.vmap):
+        with pytest.raises(psg.PsgError, match="which all samples share"):
+            vmap(lambda x: add(total, x))(x)
+    assert not total.any()
+
+
+def test_a_vmap_below_the_level_does_not_adopt_a_closed_over_tensor():
+    def function(x):
+        return psg.sequential_vmap(lambda y: psg.vmap(lambda a: a * x.sum())(y))(x)
+
+    with looping():
+        assert_close(psg.vmap(function)(x := randn(3, 3)), x * x.sum(1, keepdim=True))
+
+
+@INNER
+def test_none_for_an_output_of_an_expanded_weight(inner):
+    function = custom(lambda w, x: (x, w * 2), lambda info, in_dims, w, x: ((x, w * 2), (0, None)))
+    w, x = randn(2), randn(3, 2)
+    assert_close(psg.vmap(function, (None, 0))(w.requires_grad_(), x)[1], 2 * w.expand(3, 2))
+    with pytest.raises(psg.PsgError, match="None in out_dims for an output that depends on a batched argument"):
+        psg.vmap(inner.grad(lambda w, x: function(w, x)[1].sum()), (None, 0))(w, x)
+
+
+def test_a_cut_to_a_tensor_that_is_no_positional_argument_or_in_forward_mode():
+    w, x = randn(requires_grad=True), randn(3)
+    closed = custom(lambda x: x * w, lambda info, in_dims, x: ((x * w).detach(), 0))
+    named = custom(lambda x, *, w: x * w, lambda info, in_dims, x, *, w: (x * w.detach(), 0))
+    for call in (
+        lambda: (psg.vmap(closed)(x) + w).sum().backward(),
+        lambda: (psg.vmap(named)(x, w=w) + w).sum().backward(),
+        lambda: torch.func.jacfwd(psg.vmap(closed))(x),
+    ):
+        with pytest.raises(psg.PsgError, match="cuts the autograd graph"):
+            call()

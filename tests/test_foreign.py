@@ -143,8 +143,28 @@ class InPlace(Exp):
         ctx.save_for_backward(output)
 
 
+class Twice(Exp):
+    @staticmethod
+    def forward(x):
+        return (x * 2,) * 2
+
+    @staticmethod
+    def setup_context(ctx, inputs, output):
+        pass
+
+    @staticmethod
+    def backward(ctx, a, b):
+        return 2 * a + 5 * b
+
+
 @pytest.mark.parametrize(
-    "function", [OldStyle.apply, lambda x: Product.apply(x, x, 1)[0], lambda x: InPlace.apply(x * 2)]
+    "function",
+    [
+        OldStyle.apply,
+        lambda x: torch.sub(*Twice.apply(x), alpha=3),
+        lambda x: Product.apply(x, x, 1)[0],
+        lambda x: InPlace.apply(x * 2),
+    ],
 )
 def test_other_functions_take_the_loop(function):
     gradient, x = psg.grad(lambda x: probe(function(x))), randn(3, 2)

@@ -101,6 +101,20 @@ def two_buffers(x):
     return a, b
 
 
+def fresh_statistics(norm):
+    def function(x):
+        mean, var = torch.zeros(1, dtype=x.dtype), torch.ones(1, dtype=x.dtype)
+        return norm(x[None, None], mean, var, None, None, True), mean, var
+
+    return function
+
+
+def through_numpy(x):
+    array = np.zeros(4)
+    torch.as_tensor(array).add_(x.detach())
+    return torch.tensor(array) * x
+
+
 def caught(x):
     try:
         return x[x > 0].sum()
@@ -127,6 +141,8 @@ BATCHED = {
     "a mask into fresh zeros": lambda x: assign(torch.zeros(4, dtype=x.dtype), x > 0, 1.0) * x,
     "views of fresh zeros": through_views,
     "two buffers": two_buffers,
+    "fresh statistics of a batch norm": fresh_statistics(F.batch_norm),
+    "fresh statistics of an instance norm": fresh_statistics(F.instance_norm),
     "batch statistics": lambda x: F.batch_norm(x[:, None], None, None, training=True),
 }
 LOOPED = {
@@ -134,6 +150,7 @@ LOOPED = {
     "a shape from data": lambda x: x[x > 0].sum(),
     "numpy": lambda x: x * torch.from_numpy(np.sort(x.detach().numpy())),
     "a caught error": caught,
+    "an array's memory": through_numpy,
     "a tensor that no mode saw made": lambda x: torch.from_numpy(np.zeros(4)).add_(x),
     "out=": lambda x: torch.sin(x.detach(), out=torch.empty(0, dtype=x.dtype)) * x,
     "as_strided": lambda x: x.clone().as_strided((2, 2), (1, 1)),
@@ -283,6 +300,24 @@ def test_a_write_to_an_input_that_is_passed_twice():
     x = torch.ones(2, 2)
     with looping():
         assert_close(psg.vmap(lambda a, b: a.add_(1) * b)(x, x), torch.full((2, 2), 4.0))
+    with looping():
+        assert psg.vmap(lambda a, b: a.add_(1).sum() + b.sum(), (0, None))(x, x).tolist() == [16, 18]
+
+
+def test_a_tensor_subclass_keeps_its_behaviour():
+    class Loud(torch.Tensor):
+        @classmethod
+        def __torch_function__(cls, func, types, args=(), kwargs=None):
+            return super().__torch_function__(torch.cos if func is torch.sin else func, types, args, kwargs)
+
+    with looping():
+        assert psg.vmap(torch.sin)(torch.zeros(2).as_subclass(Loud)).tolist() == [1, 1]
+
+
+def test_nested_levels_learn_of_fresh_tensors_together():
+    calls, function = [], lambda x: calls.append(None) or two_buffers(x)
+    psg.vmap(psg.vmap(psg.vmap(function)))(randn(2, 2, 2, 4))
+    assert len(calls) == 3
 
 
 WRITES = {

@@ -38,9 +38,15 @@ class Kind:
 
 
 def apart(outputs: Sequence[Any], inputs: Sequence[Tensor]) -> list[Any]:
-    """`outputs`, with copies of those that share memory with an input. Autograd would miss a write through an alias."""
-    taken = set(map(torch_internals.address, inputs))
-    return [t.clone() if isinstance(t, Tensor) and torch_internals.address(t) in taken else t for t in outputs]
+    """`outputs`, copied where they share memory with another or an input. Autograd would miss a write to an alias."""
+    taken, found = set(map(torch_internals.address, inputs)), []
+    for output in outputs:
+        if isinstance(output, Tensor):
+            start = torch_internals.address(output)
+            output = output.clone() if start in taken else output
+            taken.add(start)
+        found.append(output)
+    return found
 
 
 @dataclass(frozen=True)
@@ -80,12 +86,16 @@ def attach(
         )
     inputs, saved = with_stand_ins([list(inputs), list(saved)])
     levels = [] if linear else open_levels()
+    # torch skips a level at which no operand is batched, and the samples' cotangents would be summed first. jacfwd's
+    # level has no samples.
+    ours = {level.number for level in levels}
+    marked = [] if linear else [layer for layer in layers if layer.kind == "Vmap"]
+    marked = [layer for layer in marked if layer.level in ours or not torch_internals.forward_mode_active()]
     with torch_internals.modes_disabled():
-        # torch skips a level at which no operand is batched, and the samples' cotangents would be summed first.
         with torch_internals.layers_lifted(1):
-            marks = [torch_internals.wrap(torch.empty(level.info.batch_size, 0), level.number) for level in levels]
+            marks = [torch_internals.wrap(torch.empty(layer.batch_size, 0), layer.level) for layer in marked]
         for level in levels:
-            level.exposed = True
+            level.exposed = level.foreign = True
             level.widened |= not all(map(level.varies, outputs))
         return _apply(outputs, inputs, saved, backward, linear, marks)
 
@@ -209,3 +219,13 @@ def pull_back_some(
         return function(*(replaced.get(place, tensor) for place, tensor in enumerate(inputs)))
 
     return pull_back(of_some, [inputs[place] for place in places], cotangents)
+
+
+def refusing(tensor: Tensor, sources: Sequence[Tensor], message: str) -> Tensor:
+    """`tensor`, with a node that raises if a gradient is to pass from it to one of `sources`."""
+
+    def refuse(saved: Sequence[Tensor], cotangents: Grads) -> Grads:
+        raise PsgRuntimeError(message)
+
+    zero = torch.zeros((), dtype=tensor.dtype, device=tensor.device)
+    return tensor - attach([zero], sources, (), refuse, linear=True)[0]

@@ -9,13 +9,14 @@ from torch import Tensor
 
 from psg._errors import PsgValueError, summary
 from psg.transforms import autocast, cotangents, foreign, indexing, rule_calls, torch_internals
-from psg.transforms.custom_vmap import rules_apply_under, sequential_vmap
+from psg.transforms.custom_vmap import rules_apply_under
 from psg.transforms.draws import Draws
 from psg.transforms.fresh import Fresh
 from psg.transforms.levels import Level, open_levels
-from psg.transforms.op_loop import BROKEN, Copies, loop_op
-from psg.transforms.ops import Function, Kind, Op, describe, tensors_in
+from psg.transforms.op_loop import BROKEN, loop_op
+from psg.transforms.ops import Function, Kind, Op, describe, tensors_in, written_by
 from psg.transforms.registry import RULES, VmapInfo
+from psg.transforms.sequential import sequential_vmap
 from psg.transforms.signals import Groups, Stop, is_final
 from psg.transforms.torch_internals import below_level, is_tracked
 from psg.transforms.values import Values
@@ -71,7 +72,7 @@ class Batching(Level):
         nested: bool,
     ) -> None:
         super().__init__(number, info, draws, stand_ins)
-        self.values, self.copies = Values(number, info, draws), Copies()
+        self.values, self.per_sample_sites = Values(number, info, draws), fresh.per_sample
         self.covered = 0  # how many of psg's levels are open inside this one
         self._inspector, self._fresh, self._nested = inspector, fresh, nested
         self._inside: Function | None = None  # the Python function whose body is running
@@ -87,6 +88,8 @@ class Batching(Level):
         retry = False
         try:
             self._inspector.inspect(op, args, kwargs)
+            if (targets := written_by(op, args, kwargs)) and (shared := [t for t in targets if not self.varies(t)]):
+                self._before_shared_write(op, shared, args, kwargs)
             if op.kind is not Kind.COMPUTE:
                 return self._special(func, op, args, kwargs)
             if op.random and (op.body is None or op.function in RULES):
@@ -102,6 +105,11 @@ class Batching(Level):
                 raise
             reason = f"{op.name} fails under vmap ({summary(error)})"
         self.stop(f"{reason}, in {self._inspector.where()}", groups, retry)
+
+    def _before_shared_write(self, op: Op, shared: list[Tensor], args: Args, kwargs: Kwargs) -> None:
+        if op.name != "data=":
+            args, kwargs = self._substitute(args, kwargs)
+            self._fresh.before_write(op, shared, tensors_in((*args, *kwargs.values())), self)
 
     def _for_inner_level(self, func: Function, op: Op, args: Args, kwargs: Kwargs) -> Any:
         """A call that an inner level hands to PyTorch's rule. If it fails, that level is the one to step down."""
@@ -171,8 +179,6 @@ class Batching(Level):
 
     def _generic(self, func: Function, op: Op, args: Args, kwargs: Kwargs) -> Any:
         args, kwargs = self._substitute(args, kwargs)
-        if op.writes:
-            self._fresh.before_write(op, args, kwargs, self)
         if op.name in BROKEN and _is_broken(op, args, kwargs):
             return self._loop(func, op, args, kwargs)
         if torch_internals.any_autocast_enabled() and self.is_innermost():
@@ -207,10 +213,10 @@ class Batching(Level):
         if op.kind is Kind.FOREIGN:
             result = rule_calls.try_registered(self, func, op, args, kwargs)
             if result is NotImplemented:
-                result = foreign.call(self, self.copies, func, op, *self._substitute(args, kwargs))
+                result = foreign.call(self, func, op, *self._substitute(args, kwargs))
             return self._fresh.follow(op, args, kwargs, result, self)
         if func is torch.autograd.grad:
-            return cotangents.grad(self, self.copies, op, *self._substitute(args, kwargs))
+            return cotangents.grad(self, op, *self._substitute(args, kwargs))
         tensors = list(tensors_in((*args, *kwargs.values())))
         # What autograd knows of a tensor that torch.func tracks is that transform's business.
         if tensors and is_tracked(tensors[0]) and op.kind is not Kind.READ and not op.name.startswith("as_strided"):

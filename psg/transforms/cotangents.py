@@ -6,16 +6,15 @@ import torch
 
 from psg.transforms import graphs, torch_internals
 from psg.transforms.levels import Level
-from psg.transforms.op_loop import Copies, loop_op
+from psg.transforms.op_loop import loop_op
 from psg.transforms.ops import Op, tensors_in
 from psg.transforms.signals import Stop, is_final
 
 # The nodes whose backward formula gives a wrong result under vmap, by name.
 BROKEN_NODES: set[str] = set()
-_BODY: Any = torch_internals.body_of(torch.autograd.grad)
 
 
-def grad(level: Level, copies: Copies, op: Op, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+def grad(level: Level, op: Op, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     ends = list(tensors_in(args[:2]))
     if any(map(torch_internals.is_batched, ends)):
         raise Stop("autograd.grad needs autograd to see one sample at a time")
@@ -25,7 +24,7 @@ def grad(level: Level, copies: Copies, op: Op, args: tuple[Any, ...], kwargs: di
     if not any(node.name() in BROKEN_NODES for node, _ in graphs.walk(outputs)):
         try:
             with level:  # the user's backward functions and hooks get the same care as any code
-                return _BODY(*args, **kwargs)
+                return torch_internals.watched_grad(*args, **kwargs)
         except Exception as error:
             if is_final(error):
                 raise
@@ -33,5 +32,5 @@ def grad(level: Level, copies: Copies, op: Op, args: tuple[Any, ...], kwargs: di
         raise Stop("a backward formula cannot be batched")
     with level.running_below("the backward pass", may_draw=level.info.randomness == "different"):
         return torch_internals.below_level(
-            loop_op, torch.autograd.grad, op, args, kwargs, level.number, level.info.batch_size, copies
+            loop_op, torch.autograd.grad, op, args, kwargs, level.number, level.info.batch_size, level.copies
         )

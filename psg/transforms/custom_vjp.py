@@ -118,7 +118,23 @@ class CustomVjp:
             grads = expected.leaves(bwd(restore(saved), blank.fill(filled)))
             return [grads[parts.places[place]] for place in places]
 
-        return output_parts.fill(backward.attach(backward.apart(values, inputs), inputs, saved, run))
+        values = [self._first_order(value, inputs) for value in backward.apart(values, inputs)]
+        return output_parts.fill(backward.attach(values, inputs, saved, run))
+
+    def _first_order(self, value: Tensor, inputs: list[Tensor]) -> Tensor:
+        """A graph that the forward rule built has lost its link to the arguments, which a second derivative needs."""
+        if not (inputs and graphs.graph_views(value)):
+            return value
+        message = (
+            f"{self.name} is differentiated for a tensor that is no positional argument, and that gradient has no "
+            "derivative in the arguments. Make the tensor a positional argument, and have bwd return its gradient."
+        )
+
+        def pass_on(saved: Sequence[Tensor], cotangents: Grads) -> Grads:
+            (grad,) = cotangents
+            return [grad if grad is None or not torch.is_grad_enabled() else backward.refusing(grad, saved, message)]
+
+        return backward.attach([value.detach()], [value], inputs, pass_on, linear=True)[0]
 
     def _label(self, which: int) -> str:
         name = getattr(self._rules and self._rules[which], "__qualname__", "")

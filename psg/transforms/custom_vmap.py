@@ -1,9 +1,9 @@
-"""`custom_vmap` and `sequential_vmap`: a batch rule for a function of the user's."""
+"""`custom_vmap`: a batch rule for a function of the user's."""
 
 import contextlib
 import inspect
 from collections.abc import Callable, Hashable, Sequence
-from typing import Any, ParamSpec, Protocol, TypeVar
+from typing import Any, NamedTuple, ParamSpec, Protocol, TypeVar
 
 import torch
 from torch import Tensor
@@ -13,10 +13,9 @@ from psg.transforms import backward, cuts, graphs, hooked, rule_calls, torch_int
 from psg.transforms.backward import Grads
 from psg.transforms.custom_vjp import CustomVjp
 from psg.transforms.draws import Position, device_of
-from psg.transforms.levels import below, open_levels, to_front, with_stand_ins
+from psg.transforms.levels import Level, below, open_levels, to_front, with_stand_ins
 from psg.transforms.registry import Rule, VmapInfo, name_of
 from psg.transforms.replay import Autocast, Replay, cannot_repeat
-from psg.transforms.results import Results
 from psg.transforms.signals import make_final
 from psg.transforms.torch_internals import Layer
 from psg.transforms.weights import owner_behind
@@ -53,49 +52,29 @@ def custom_vmap(f: Callable[_P, _R]) -> WithVmap[_P, _R]:
     return hooked.decorated(f, CustomVmap(f), "def_vmap")  # type: ignore[no-any-return]
 
 
-def sequential_vmap(f: Callable[_P, _R]) -> Callable[_P, _R]:
-    """`f`, which under vmap runs on one sample after another while the code around it stays batched.
-
-    >>> import psg, torch
-    >>> count = psg.sequential_vmap(lambda x: torch.tensor(len(x.unique())))
-    >>> psg.vmap(count)(torch.tensor([[1, 1, 2], [1, 2, 3]]))
-    tensor([2, 3])
-    """
-    hook = CustomVmap(f, is_loop=True)
-    function = hooked.decorated(f, hook, "def_vmap")
-
-    def loop(info: VmapInfo, in_dims: Any, *args: Any, **kwargs: Any) -> Any:
-        leaves, spec = trees.flatten(args)
-        dims = trees.spread(in_dims, args) or ()
-        mapped = trees.Parts(leaves, spec, [place for place, dim in enumerate(dims) if dim is not None])
-        columns = [leaves[place] for place in mapped.places]
-        results, position = Results(f"sequential_vmap({hook.name})"), Position(device_of(columns))
-        if not info.batch_size:
-            output = function(*mapped.fill(column.new_zeros(column.shape[1:]) for column in columns), **kwargs)
-            results.add_nothing(*reversed(trees.flatten(output)))
-        for row, sample in enumerate(zip(*(column.unbind() for column in columns), strict=True)):
-            if info.randomness == "same":
-                position.restore()
-            results.add_one(row, *reversed(trees.flatten(function(*mapped.fill(sample), **kwargs))))
-        if info.randomness == "error" and position.left():
-            raise PsgRuntimeError(f"{hook.name} draws random numbers, but vmap has randomness='error'")
-        out_dims = results.tensor_dims()
-        return results.gather(out_dims), out_dims
-
-    hook.def_vmap(loop)
-    return function  # type: ignore[no-any-return]
-
-
 def rules_apply_under(layers: Sequence[Layer]) -> bool:
     """torch can follow a custom derivative through all transforms but `functionalize` and a second forward mode."""
     kinds = [layer.kind for layer in layers]
     return "Functionalize" not in kinds and kinds.count("Jvp") < 2
 
 
+class BatchedCall(NamedTuple):
+    info: VmapInfo
+    level: Level | None  # None under torch.vmap
+    tensors: list[Tensor]  # those of the positional arguments, as one sample sees them
+    physical: list[Tensor]
+    dims: list[int | None]
+    parts: trees.Parts
+    rest: dict[str, Any]
+
+    def in_dims(self) -> tuple[Any, ...]:
+        return self.parts.blank().fill(self.dims)  # type: ignore[no-any-return]
+
+
 class CustomVmap:
-    def __init__(self, function: Callable[..., Any], *, is_loop: bool = False) -> None:
+    def __init__(self, function: Callable[..., Any], *, builtin: bool = False) -> None:
         self.function, self.name = function, name_of(function)
-        self._is_loop = is_loop  # the rule runs the function's own code and no other
+        self._builtin = builtin  # the rule is psg's own, and equals the loop
         self._rule: Rule | None = None
         self._links: dict[Hashable, cuts.Links] = {}
 
@@ -139,44 +118,67 @@ class CustomVmap:
 
     def _is_batched(self, tensor: Tensor) -> bool:
         """A stand-in has a batch axis, but in the user's eyes all samples share it."""
-        return bool(torch_internals.batch_levels(tensor)) and (self._is_loop or owner_behind(tensor) is None)
+        return bool(torch_internals.batch_levels(tensor)) and (self._builtin or owner_behind(tensor) is None)
 
     def _run(self, rule: Rule, layer: Layer, tensors: list[Tensor], parts: trees.Parts, rest: dict[str, Any]) -> Any:
         levels = [level for level in open_levels() if level.number >= layer.level]
-        stand_ins = levels[0].stand_ins if levels else None
-        info = VmapInfo(layer.batch_size, layer.randomness)
+        own = next((level for level in levels if level.number == layer.level), None)
+        if own and any(map(own.varies, self._closed_over(rule))):
+            own.stop(f"{self.name} or its rule closes over a batched tensor")
         with contextlib.ExitStack() as stack:
             for level in levels:
-                own = level.number == layer.level
-                stack.enter_context(level.running_below(self.name, may_draw=own or level.info.randomness == "same"))
+                may_draw = level is own or level.info.randomness == "same"
+                stack.enter_context(level.running_below(self.name, may_draw=may_draw))
             stack.enter_context(below(layer.level))
-            pairs = [rule_calls.for_rule(*_unwrap(tensor, layer.level), stand_ins) for tensor in tensors]
-            physical, in_dims = [tensor for tensor, _ in pairs], parts.blank().fill(dim for _, dim in pairs)
-            entries = cuts.Entries(physical) if torch.is_grad_enabled() else None
-            batched = [tensor for tensor, dim in pairs if dim is not None]
-            try:
-                result = rule_calls.run(rule, self._call, info, in_dims, parts.fill(physical), rest, batched)
-            except Exception as error:
-                # A rule that closes over a batched tensor cannot run, but the loop can.
-                if not self._is_loop and "escaped" not in str(error):
-                    make_final(error)
-                raise
-            if result is NotImplemented:
-                return result
-            rule.wrap_result(result, layer.level, layer.batch_size)
-            output, out_dims = result
-            if entries and entries.places and not self._is_loop:
-                args = parts.fill(tensors)
-                output = cuts.guarded(output, physical, entries, lambda: self._own_links(args, rest), rule.label)
-        return rule.wrap_result((output, out_dims), layer.level, layer.batch_size)
+            pairs = [rule_calls.for_rule(*_unwrap(tensor, layer.level), own) for tensor in tensors]
+            info = VmapInfo(layer.batch_size, layer.randomness)
+            physical, dims = [tensor for tensor, _ in pairs], [dim for _, dim in pairs]
+            result = self._below(rule, BatchedCall(info, own, tensors, physical, dims, parts, rest))
+        return result if result is NotImplemented else rule.wrap_result(result, layer.level, layer.batch_size)
+
+    def _closed_over(self, rule: Rule) -> list[Tensor]:
+        """Those that the code below the level may use. Another vmap there would take their batch axis for its own."""
+        return trees.hidden_tensors(rule.function, 1)
+
+    def _below(self, rule: Rule, call: BatchedCall) -> Any:
+        """What the rule returns, checked."""
+        args, checked = call.parts.fill(call.physical), torch.is_grad_enabled() and not self._builtin
+        batched = [tensor for tensor, dim in zip(call.physical, call.dims, strict=True) if dim is not None]
+        others = trees.split(call.rest)[0] + trees.hidden_tensors((self.function, args), 1, parameters=True)
+        others = [tensor for tensor in others if checked and not torch_internals.batch_levels(tensor)]
+        entries = cuts.Entries([*call.physical, *others] if checked else [])
+        try:
+            result = rule_calls.run(rule, self._call, call.info, call.in_dims(), args, call.rest, batched)
+        except Exception as error:
+            # A rule that has got hold of a batched tensor cannot run, but the loop can.
+            if not self._builtin and "escaped" not in str(error):
+                make_final(error)
+            raise
+        if result is NotImplemented or self._builtin:
+            return result
+        rule.check_result(result, call.info.batch_size)
+        cuts.check_tangents(result[0], call.physical, rule.label)
+        if not entries.places:
+            return result
+        per_sample = call.level and (call.level.differentiating or call.level.stand_ins)
+        if cuts.shares_what_differs(result, [tensor for tensor in batched if per_sample or not tensor.stride(0)]):
+            raise PsgValueError(
+                f"{rule.label} has None in out_dims for an output that depends on a batched argument. A shared "
+                "tensor that is differentiated for each sample arrives batched too, as in_dims shows."
+            )
+        inputs, expected = [*call.physical, *others], lambda: self._own_links(call, others)
+        return cuts.guarded(result[0], inputs, len(call.physical), entries, expected, rule.label), result[1]
 
     def _call(self, *args: Any, **kwargs: Any) -> Any:
         return self(args, kwargs)
 
-    def _own_links(self, args: Sequence[Any], rest: dict[str, Any]) -> cuts.Links:
-        if (key := hooked.signature_of((args, rest))) in self._links:
-            return self._links[key]
-        return hooked.remember(self._links, key, cuts.links_of(lambda *args: self.function(*args, **rest), args))  # type: ignore[no-any-return]
+    def _own_links(self, call: BatchedCall, others: list[Tensor]) -> cuts.Links:
+        args = call.parts.fill(call.tensors)
+        key = hooked.signature_of((args, call.rest, others, [tensor.requires_grad for tensor in others]))
+        if key not in self._links:
+            links = cuts.links_of(lambda *args: self.function(*args, **call.rest), args, others)
+            hooked.remember(self._links, key, links)
+        return self._links[key]
 
     def _under_torch_func(self, rule: Rule, tensors: list[Tensor], parts: trees.Parts, rest: dict[str, Any]) -> Any:
         """The graph of a `grad` or `jvp` inside the vmap cannot hold the rule's ops. Its backward runs them again."""
@@ -190,7 +192,10 @@ class CustomVmap:
                 leaves = trees.flatten(self(parts.fill(tensors), rest))[0]
             return [leaves[place] for place in outputs.places]
 
-        derivative = CustomVmap(lambda saved, cotangents: backward.pull_back_some(flat, saved, places, cotangents))
+        def pull(saved: list[Tensor], cotangents: Grads) -> Grads:
+            return backward.pull_back_some(flat, saved, places, cotangents)
+
+        derivative = CustomVmap(pull, builtin=True)
 
         @derivative.def_vmap
         def derivative_rule(info: VmapInfo, in_dims: Any, saved: list[Tensor], cotangents: list[Any]) -> Any:
@@ -204,8 +209,6 @@ class CustomVmap:
             ]
             replay = Replay(flat, info, tuple(dims), trees.split(tuple(saved))[1], range(len(cotangents)), 0)
             return replay.gradients(saved, places, cotangents), 0
-
-        derivative._is_loop = True
 
         def run(saved: Sequence[Tensor], cotangents: Grads) -> Grads:
             if obstacle:

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from psg._errors import PsgRuntimeError
-from psg.transforms import backward, graphs, torch_internals, trees
+from psg.transforms import backward, graphs, trees
 from psg.transforms.graphs import Edge
 from psg.transforms.hooked import first_sample
 from psg.transforms.signals import is_final
@@ -35,15 +35,15 @@ class Entries:
         return found
 
 
-def links_of(function: Callable[..., Any], args: Sequence[Any]) -> Links:
-    """Those of the function's own graph, for one sample. None are known if it cannot run."""
+def links_of(function: Callable[..., Any], args: Sequence[Any], others: Sequence[Tensor]) -> Links:
+    """Those of the function's own graph, for one sample, with `others` after its arguments. None if it cannot run."""
 
     def prepare(tensor: Tensor) -> Tensor:
         return tensor.requires_grad_(graphs.is_inexact(tensor)).clone()
 
     try:
         with torch.enable_grad(), first_sample(args, prepare) as sample:
-            entries = Entries(trees.split(sample)[0])
+            entries = Entries([*trees.split(sample)[0], *others])
             return entries.links(trees.split(function(*sample), graphs.is_inexact)[0])
     except Exception as error:
         if is_final(error):
@@ -51,25 +51,38 @@ def links_of(function: Callable[..., Any], args: Sequence[Any]) -> Links:
         return set()
 
 
-def guarded(output: Any, inputs: Sequence[Tensor], entries: Entries, expected: Callable[[], Links], label: str) -> Any:
-    """`output`, with a node that raises wherever the rule lost a dependence on `inputs`."""
+def _cut(label: str) -> str:
+    return (
+        f"{label} cuts the autograd graph, as a raw kernel or a detach does, so the gradient would be silently zero. "
+        "Give the function a backward with psg.custom_vjp, or detach its arguments if zero is meant."
+    )
+
+
+def guarded(
+    output: Any, inputs: Sequence[Tensor], count: int, entries: Entries, expected: Callable[[], Links], label: str
+) -> Any:
+    """`output`, with a node that raises where the rule lost its link to `inputs`. The first `count` are arguments."""
     outputs, parts = trees.split(output, graphs.is_inexact)
-    possible = {(at, place) for at in range(len(outputs)) for place in entries.places}
-    missing = possible - (found := entries.links(outputs))
-    if found and missing:  # an argument may be unused, or the function itself may have no gradient for it
-        missing &= expected()
-    if not missing:
-        return output
-
-    def refuse(saved: Any, cotangents: Any) -> Any:
-        raise PsgRuntimeError(
-            f"{label} cuts the autograd graph, as a raw kernel or a detach does, so the gradient would be silently "
-            "zero. Give the function a backward with psg.custom_vjp, or detach its arguments if zero is meant."
-        )
-
+    found = entries.links(outputs)
+    missing = {(at, place) for at in range(len(outputs)) for place in entries.places} - found
+    certain = set() if any(place < count for _, place in found) else {link for link in missing if link[1] < count}
+    if missing != certain:  # an argument may be unused, or the function itself may have no gradient for it
+        missing = certain | (missing & expected())
     for at in {at for at, _ in missing}:
-        lost = [inputs[place] for place in sorted(entries.places) if (at, place) in missing]
-        with torch_internals.modes_disabled():
-            zero = torch.zeros((), dtype=outputs[at].dtype, device=outputs[at].device)
-        outputs[at] = outputs[at] - backward.attach([zero], lost, (), refuse, linear=True)[0]
+        lost = [inputs[place] for row, place in sorted(missing) if row == at]
+        outputs[at] = backward.refusing(outputs[at], lost, _cut(label))
     return parts.fill(outputs)
+
+
+def check_tangents(output: Any, inputs: Sequence[Tensor], label: str) -> None:
+    """The same for forward mode, where there is no later moment to raise."""
+    outputs = trees.split(output, graphs.is_inexact)[0]
+    if outputs and any(map(graphs.has_tangent, inputs)) and not any(map(graphs.has_tangent, outputs)):
+        raise PsgRuntimeError(_cut(label))
+
+
+def shares_what_differs(result: tuple[Any, Any], batched: Sequence[Tensor]) -> bool:
+    """Whether a rule's output with None in out_dims has a graph to `batched`. Their gradients would mix."""
+    leaves, dims = trees.flatten(result[0])[0], trees.spread(result[1], result[0]) or ()
+    shared = [leaf for leaf, dim in zip(leaves, dims, strict=False) if dim is None and isinstance(leaf, Tensor)]
+    return bool(shared and Entries(batched).links(shared))

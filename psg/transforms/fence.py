@@ -17,6 +17,10 @@ from psg.transforms.state import same_tensor
 from psg.transforms.torch_internals import address, requires_grad
 
 
+class SharedWriteError(PsgRuntimeError):
+    pass
+
+
 class _Suspect(NamedTuple):
     run: int
     tensor: Tensor
@@ -29,12 +33,13 @@ class Fence(TorchFunctionMode):
     suspect. It is from outside if two runs of the function write to it.
     """
 
-    def __init__(self, inputs: Iterable[Tensor], fresh: Fresh, *, strict: bool) -> None:
+    def __init__(self, inputs: Iterable[Tensor], others: Iterable[Tensor], fresh: Fresh, *, strict: bool) -> None:
         super().__init__()
         self.copy_inputs = False  # the function writes to its input, so a pass that may be undone needs a copy
         self.written: set[int] = set()  # the addresses that this run wrote to
         self._generators: dict[torch.Generator, Tensor] = {}  # those passed to ops, with the state in which they came
         self._inputs = [address(tensor) for tensor in inputs]
+        self._others = list(others)  # the arguments that are not mapped
         self._fresh, self._strict = fresh, strict
         self._level: int | None = None
         self._run = 0
@@ -68,13 +73,13 @@ class Fence(TorchFunctionMode):
             if not target.numel():
                 continue
             if self._level in torch_internals.batch_levels(target):
-                self._write_own(op, address(target))
+                self._write_own(op, target)
             elif target not in self._fresh:
                 self._write_unknown(op, target)
 
     def aliased(self, tensor: Tensor) -> bool:
-        """Whether another input shares this one's memory. Their copies would drift apart."""
-        return self._inputs.count(address(tensor)) > 1
+        """Whether another argument shares this input's memory. Their copies would drift apart."""
+        return [*self._inputs, *map(address, self._others)].count(address(tensor)) > 1
 
     def rewind_generators(self) -> bool:
         """Puts back the generators that ops were given, and returns whether any had moved."""
@@ -83,10 +88,10 @@ class Fence(TorchFunctionMode):
             generator.set_state(self._generators[generator])
         return bool(moved)
 
-    def _write_own(self, op: Op, start: int) -> None:
-        self.written.add(start)
+    def _write_own(self, op: Op, target: Tensor) -> None:
+        self.written.add(start := address(target))
         if start in self._inputs:
-            self.copy_inputs = self._inputs.count(start) == 1
+            self.copy_inputs = not self.aliased(target)
             raise Stop(f"{op.name} writes to an argument that shares memory with another", retry=self.copy_inputs)
 
     def _write_unknown(self, op: Op, target: Tensor) -> None:
@@ -102,7 +107,7 @@ class Fence(TorchFunctionMode):
 
     def _refuse(self, op: Op, target: Tensor) -> NoReturn:
         self._undo()
-        raise PsgRuntimeError(
+        raise SharedWriteError(
             f"{op.name}, in {self.where()}, writes to a tensor {list(target.shape)} from outside the mapped function, "
             "which all samples share, so they would overwrite each other. Make the tensor inside the function, clone "
             "it first, map over a copy for each sample, or return the values and reduce them afterwards. For a norm "

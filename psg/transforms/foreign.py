@@ -10,13 +10,13 @@ from psg.transforms import backward, graphs, torch_internals, trees
 from psg.transforms.backward import Grads
 from psg.transforms.draws import Position, device_of
 from psg.transforms.levels import Level
-from psg.transforms.op_loop import Copies, loop_op
+from psg.transforms.op_loop import loop_op
 from psg.transforms.ops import Function, Op, map_tensors, tensors_in
 from psg.transforms.signals import Stop
 from psg.transforms.torch_internals import below_level
 
 
-def call(level: Level, copies: Copies, func: Function, op: Op, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+def call(level: Level, func: Function, op: Op, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     """The result of a call whose code is not torch's. Its parameters have their stand-ins."""
     is_function = bool(args) and isinstance(args[0], type) and issubclass(args[0], torch.autograd.Function)
     name = f"{args[0].__name__}.apply" if is_function else op.name
@@ -35,19 +35,17 @@ def call(level: Level, copies: Copies, func: Function, op: Op, args: Sequence[An
             return below_level(func, *args, **kwargs)
     if torch_internals.operator_namespace(func) in (None, "higher_order") or op.also_writes:
         raise Stop(unbatchable)
-    return _operator(level, copies, func, op, args, kwargs, differentiated)
+    return _operator(level, func, op, args, kwargs, differentiated)
 
 
-def _operator(
-    level: Level, copies: Copies, func: Function, op: Op, args: Any, kwargs: dict[str, Any], differentiated: bool
-) -> Any:
+def _operator(level: Level, func: Function, op: Op, args: Any, kwargs: dict[str, Any], differentiated: bool) -> Any:
     """Its `torch.library.register_vmap` rule gives the values, and a call for each sample the graph."""
     tensors = list(tensors_in((*args, *kwargs.values())))
     has_rule = torch_internals.has_vmap_kernel(func) and any(map(level.varies, tensors))
     if differentiated or not has_rule:
         position = Position(device_of(tensors))
         with level.running_below(op.name, may_draw=level.info.randomness == "different"):
-            looped = below_level(loop_op, func, op, args, kwargs, level.number, level.info.batch_size, copies)
+            looped = below_level(loop_op, func, op, args, kwargs, level.number, level.info.batch_size, level.copies)
             drew = position.left()
         level.widened |= not any(map(level.varies, tensors))
         if drew or not has_rule:
@@ -109,6 +107,8 @@ def _apply(level: Level, func: Function, name: str, cls: Any, args: Sequence[Any
                 result = func(cls, *map_tensors(Tensor.detach, tuple(args)))
     if not differentiated:
         return result
+    if isinstance(result, tuple) and len(set(map(id, outputs := list(tensors_in(result))))) < len(outputs):
+        raise Stop(f"{name} returns one tensor twice")
     if versions != [torch_internals.version(torch_internals.nesting(t)[-1]) for t in tensors_in(args)]:
         raise Stop(f"{name} writes to its input")
     with level:
@@ -127,7 +127,7 @@ def _with_backward(cls: Any, args: Sequence[Any], needs: tuple[bool, ...], resul
     ]
     kinds = [backward.Kind.of(item) if isinstance(item, Tensor) and materialize else None for item in items]
     shapes = [tensor.shape for tensor in inputs]
-    if trees.hides_tensors(vars(ctx)):
+    if trees.hidden_tensors(vars(ctx)):
         raise Stop(f"{cls.__name__} keeps tensors for its backward inside an object")
     saved, attributes = trees.split(vars(ctx))
 

@@ -5,14 +5,15 @@ the line that made the tensor makes one for each sample.
 """
 
 import sys
+from collections.abc import Iterable
 from types import CodeType, FrameType
 from typing import Any
 
 from torch import Tensor
 
 from psg.transforms import torch_internals
-from psg.transforms.levels import Level, to_front
-from psg.transforms.ops import Op, tensors_in, written_by
+from psg.transforms.levels import Level, open_levels, to_front
+from psg.transforms.ops import Kind, Op, tensors_in
 from psg.transforms.signals import Stop
 from psg.transforms.torch_internals import address
 
@@ -38,7 +39,10 @@ class Fresh:
 
     def __init__(self) -> None:
         self._sites: dict[int, Site] = {}
-        self._per_sample: set[Site] = set()
+        self._tried: set[Site] = set()
+        around = open_levels()
+        # Nested calls share these, or each level would have to find every site in every rerun of the others.
+        self.per_sample: set[Site] = around[-1].per_sample_sites if around else set()
 
     def __contains__(self, tensor: Tensor) -> bool:
         return address(tensor) in self._sites
@@ -50,22 +54,24 @@ class Fresh:
             return result if all(a is b for a, b in zip(items, result, strict=True)) else type(result)(items)
         if not isinstance(result, Tensor) or (level and level.varies(result)):
             return result
+        if op.kind not in (Kind.COMPUTE, Kind.FOREIGN) or torch_internals.borrows_memory(result):
+            return result
         start = address(result)
         if any(address(tensor) == start for tensor in tensors_in((*args, *kwargs.values()))):
             return result
         site = self._sites[start] = _site(op)
-        if level and site in self._per_sample and level.is_innermost():
+        if level and site in self.per_sample and level.is_innermost():
             level.widened = True
             copies = torch_internals.below_level(lambda: to_front(result, None, level.info.batch_size).clone())
             return torch_internals.wrap(copies, level.number)
         return result
 
-    def before_write(self, op: Op, args: Any, kwargs: dict[str, Any], level: Level) -> None:
-        """Has the pass run again if this op, given with its stand-ins, puts sample data into a shared fresh tensor."""
-        drawn = op.random and level.info.randomness == "different"
-        if drawn or any(map(level.varies, tensors_in((*args, *kwargs.values())))):
-            for target in written_by(op, args, kwargs):
-                site = None if level.varies(target) else self._sites.get(address(target))
-                if site and site not in self._per_sample and len(self._per_sample) < _MAX_RETRIES:
-                    self._per_sample.add(site)
-                    raise Stop(f"{op.name} writes sample data into a new tensor", retry=True)
+    def before_write(self, op: Op, shared: list[Tensor], inputs: Iterable[Tensor], level: Level) -> None:
+        """Stops an op that would put sample data into the `shared` tensors. If they are fresh, a rerun will do."""
+        if any(map(level.varies, inputs)) or (op.random and level.info.randomness == "different"):
+            sites = {self._sites.get(address(target)) for target in shared}
+            new = {site for site in sites if site and site not in self._tried}
+            retry = new == sites and len(self._tried) < _MAX_RETRIES
+            self.per_sample |= new
+            self._tried |= new
+            raise Stop(f"{op.name} writes sample data into a tensor that all samples share", retry=retry)

@@ -27,8 +27,10 @@ def graph_views(tensor: Tensor) -> dict[int, Tensor]:
 
 def is_differentiated(tensor: Tensor) -> bool:
     """Whether autograd or any open transform follows what is computed from this tensor."""
-    if torch.is_grad_enabled() and graph_views(tensor):
-        return True
+    return bool(torch.is_grad_enabled() and graph_views(tensor)) or has_tangent(tensor)
+
+
+def has_tangent(tensor: Tensor) -> bool:
     if not torch_internals.forward_mode_active():
         return False
     for view in torch_internals.nesting(tensor):

@@ -9,6 +9,7 @@ from torch.overrides import TorchFunctionMode
 
 from psg.transforms import torch_internals
 from psg.transforms.draws import Draws
+from psg.transforms.op_loop import Copies
 from psg.transforms.registry import VmapInfo
 from psg.transforms.signals import Groups, Stop
 from psg.transforms.weights import StandIns
@@ -21,7 +22,11 @@ class Level(TorchFunctionMode):
         super().__init__()
         self.number, self.info, self.draws, self.stand_ins = number, info, draws, stand_ins
         self.exposed = False  # code has seen sample data as plain tensors, and may have stored it
+        self.foreign = False  # some of that code is the user's, and may run in the backward pass too
         self.widened = False  # a value that all samples share was given a batch axis
+        self.differentiating = 0  # how many runs of `grad` are under way inside it
+        self.copies = Copies()
+        self.per_sample_sites: set[Any] = set()  # see fresh.py
         self._stopped: tuple[str, Groups, bool] | None = None
 
     def stop(self, reason: str, groups: Groups = (), retry: bool = False) -> NoReturn:
@@ -47,7 +52,7 @@ class Level(TorchFunctionMode):
     @contextlib.contextmanager
     def running_below(self, name: str, *, may_draw: bool) -> Iterator[None]:
         """Surrounds the user's code where this level does not see its ops."""
-        self.exposed = True
+        self.exposed = self.foreign = True
         try:
             self.draws.before_draw(name)
         except Stop as stop:

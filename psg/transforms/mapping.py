@@ -36,20 +36,21 @@ class Mapping(Descent):
         strict: bool = True,
     ) -> None:
         super().__init__()
-        self._function, self._randomness = function, randomness
-        self._name = f"vmap({name or name_of(function)})"
+        self._function, self._randomness, self._strict = function, randomness, strict
+        self._name = name or f"vmap({name_of(function)})"
         leaves, spec = trees.flatten(args)
         dims = _checked_dims(self._name, in_dims, args, leaves)
         self._arguments = trees.Parts(leaves, spec, [place for place, dim in enumerate(dims) if dim is not None])
         self._inputs = [leaves[place].movedim(dims[place], 0) for place in self._arguments.places]
         self._size = len(self._inputs[0])
         self._device = device_of(leaf for leaf in leaves if isinstance(leaf, Tensor))
-        self._fence = Fence(self._inputs, self.fresh, strict=strict)
+        others = (leaf for leaf, dim in zip(leaves, dims, strict=True) if dim is None and isinstance(leaf, Tensor))
+        self._fence = Fence(self._inputs, others, self.fresh, strict=strict)
         self._results = Results(self._name, none_is_zero=not strict)
         self._start = (
             (Position(self._device), random.getstate(), np.random.get_state()) if randomness == "same" else None
         )
-        self._versions: list[int] = []
+        self._versions = self._input_versions()
         self._columns: list[Any] | None = None
 
     def run(self, out_dims: Any = 0, chunk_size: int | None = None) -> Any:
@@ -60,13 +61,22 @@ class Mapping(Descent):
                 self._vmap(range(0), 0)
         return self._results.gather(out_dims)
 
+    def loop(self) -> tuple[Any, Any]:
+        """Runs the loop alone, and returns as a batch rule does."""
+        self._singly(range(self._size), "")
+        out_dims = self._results.tensor_dims()
+        return self._results.gather(out_dims), out_dims
+
     def _together(self, rows: Sequence[int]) -> None:
+        for tensor in self._inputs:
+            if type(tensor) is not Tensor:
+                raise Stop(f"a mapped argument is a tensor subclass, {type(tensor).__name__}")
         self._versions = self._input_versions()
         index = slice(rows.start, rows.stop) if isinstance(rows, range) else list(rows)
         copied = self._fence.copy_inputs or not isinstance(index, slice)
         parts = self._inputs if len(rows) == self._size else [tensor[index] for tensor in self._inputs]
         parts = [part.clone() for part in parts] if self._fence.copy_inputs else parts
-        versions = [_version(part) for part in parts] if copied else []
+        versions = [_version(part) for part in parts] if copied and self._strict else []
         views = [part.view_as(part) for part in parts]  # or an op like `unsqueeze_` would reshape the caller's tensor
         self._rewind()
         with vmapped(VmapInfo(len(rows), self._randomness), self._device, self._fence, self.fresh) as mode:
@@ -104,7 +114,11 @@ class Mapping(Descent):
             # unbind has the cheaper backward, but autograd allows no writes to its views.
             self._columns = [tensor if self._fence.copy_inputs else tensor.unbind() for tensor in self._inputs]
         for row in rows:
-            self._results.add_one(row, *self._one([column[row] for column in self._columns]))
+            self._results.add_one(row, *self._one([self._own(column[row]) for column in self._columns]))
+
+    def _own(self, tensor: Tensor) -> Tensor:
+        """A cotangent may be another node's too, and a backward function may write to it."""
+        return tensor if self._strict else tensor.clone()
 
     def _one(self, tensors: list[Tensor]) -> tuple[Any, list[Any]]:
         self._rewind()

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from psg.transforms import torch_internals
-from psg.transforms.ops import Function, Op, map_tensors, tensors_in
+from psg.transforms.ops import Function, Op, map_tensors, tensors_in, written_by
 from psg.transforms.signals import Stop
 
 # By op name: whether PyTorch's batch rule is wrong for a call. It gets the call's arguments as one sample sees them.
@@ -49,7 +49,7 @@ def loop_op(
     func: Function, op: Op, args: Any, kwargs: dict[str, Any], level: int, batch_size: int, copies: Copies
 ) -> Any:
     """The op's vmapped result. Call it below the vmap level."""
-    if op.also_writes or op.reshapes or kwargs.get("out") is not None or not batch_size:
+    if len(written_by(op, args, kwargs)) != op.writes or op.reshapes or not batch_size:
         raise Stop(f"{op.name} cannot run on each sample in turn")
     samples = each_sample((args, kwargs), level, batch_size)
     if op.writes:

@@ -1,5 +1,6 @@
 """The two ways to run samples forward and backward: many under vmap, or one alone."""
 
+import contextlib
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -35,12 +36,13 @@ def vmapped_pass(job: Job, state: ModelState, fresh: Fresh, rows: Sequence[int],
 
     stale = list(EXPOSED.values())
     parameters = StandIns(job.parameters, len(rows), deliver)
-    losses, exposed = _forward(job, state, fresh, rows, parameters)
+    losses, exposed, foreign = _forward(job, state, fresh, rows, parameters)
     stand_ins = parameters.made
     sink.begin(rows)
     if losses.requires_grad:
         inputs = [*job.parameters.values(), *stale, *(leaf for _, leaf in stand_ins)]
-        grads = list(torch.autograd.grad(losses, inputs, torch.ones_like(losses), allow_unused=True))
+        with Guard(state) if foreign else contextlib.nullcontext():
+            grads = list(torch_internals.watched_grad(losses, inputs, torch.ones_like(losses), allow_unused=True))
         # The stand-ins should have taken every gradient. One that reaches a real parameter is a sum over samples.
         for name, grad in zip(job.parameters, grads, strict=False):
             if grad is not None:
@@ -54,7 +56,7 @@ def vmapped_pass(job: Job, state: ModelState, fresh: Fresh, rows: Sequence[int],
             if (grad := grads.pop()) is not None:
                 uses.append(Use(name, "vmap", ""))
                 sink.add(name, grad)
-    changes = state.take_changes(thorough=False)
+    changes = state.take_changes(thorough=foreign)
     for change in changes.values():
         if change.registered if is_activation(change) else exposed and holds_data(change):
             raise Stop(f"the forward pass writes a value to {change.name} that may depend on the sample")
@@ -64,14 +66,14 @@ def vmapped_pass(job: Job, state: ModelState, fresh: Fresh, rows: Sequence[int],
 
 def _forward(
     job: Job, state: ModelState, fresh: Fresh, rows: Sequence[int], stand_ins: StandIns
-) -> tuple[Tensor, bool]:
+) -> tuple[Tensor, bool, bool]:
     with vmapped(VmapInfo(len(rows)), job.device, Guard(state), fresh, stand_ins) as mode:
         level = mode.number
         sample = job.samples.vmapped(rows, lambda t: mode.values.mark_fixed(torch_internals.wrap(t, level)), mode.stop)
         with mode:
             loss = job.loss(sample).reshape(())  # an op, in case the loss is itself a parameter
         losses, dim = torch_internals.unwrap(loss, level)
-    return losses.expand(len(rows)) if dim is None else losses, mode.exposed
+    return losses.expand(len(rows)) if dim is None else losses, mode.exposed, mode.foreign
 
 
 def single_pass(job: Job, state: ModelState, row: int, sink: Sink, reason: str) -> Outcome:
@@ -82,7 +84,8 @@ def single_pass(job: Job, state: ModelState, row: int, sink: Sink, reason: str) 
     uses = []
     sink.begin(range(row, row + 1))
     if loss.requires_grad:
-        grads = torch.autograd.grad(loss, list(job.parameters.values()), allow_unused=True)
+        with Guard(state):
+            grads = torch_internals.watched_grad(loss, list(job.parameters.values()), allow_unused=True)
         for name, grad in zip(job.parameters, grads, strict=True):
             if grad is not None:
                 uses.append(Use(name, "loop", reason))

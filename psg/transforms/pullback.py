@@ -89,14 +89,13 @@ def _by_torch_func(
 
 @contextlib.contextmanager
 def _inside_grad(levels: list[Level]) -> Iterator[None]:
-    models = [level.stand_ins for level in levels if level.stand_ins]
-    for stand_ins in models:
-        stand_ins.dense += 1
+    for level in levels:
+        level.differentiating += 1
     try:
         yield
     finally:
-        for stand_ins in models:
-            stand_ins.dense -= 1
+        for level in levels:
+            level.differentiating -= 1
 
 
 def _spread(tensor: Tensor, levels: Sequence[Level]) -> Tensor:

@@ -72,11 +72,20 @@ class Rule:
 
     def wrap_result(self, result: Any, level: int, batch_size: int) -> Any:
         """Checks a rule's `(output, out_dims)` and hides the output's batch axes."""
+        dims = self.check_result(result, batch_size)
+        if isinstance(output := result[0], Tensor):
+            return output if dims[0] is None else torch_internals.wrap(output, level, dims[0])
+        leaves, spec = trees.flatten(output)
+        pairs = zip(leaves, dims, strict=True)
+        return trees.unflatten([v if dim is None else torch_internals.wrap(v, level, dim) for v, dim in pairs], spec)
+
+    def check_result(self, result: Any, batch_size: int) -> list[int | None]:
+        """The batch axis of each leaf of the output."""
         if type(result) is not tuple or len(result) != 2:
             raise PsgTypeError(f"{self.label} must return a pair (output, out_dims), not {trees.sketch(result)}")
         output, out_dims = result
         if isinstance(output, Tensor) and type(out_dims) is int:
-            return self._wrap(output, out_dims, level, batch_size)
+            return [self._axis(output, out_dims, batch_size)]
         if any(isinstance(dim, Tensor) for dim in trees.flatten(out_dims)[0]):
             raise PsgTypeError(
                 f"{self.label} must return a pair (output, out_dims), but it returned {trees.sketch(result)}, which "
@@ -87,12 +96,11 @@ class Rule:
                 f"{self.label} returned out_dims={out_dims!r}, which does not fit its output {trees.sketch(output)}. "
                 "It must have the output's structure, or be a prefix of it."
             )
-        leaves, spec = trees.flatten(output)
-        return trees.unflatten([self._wrap(*pair, level, batch_size) for pair in zip(leaves, dims, strict=True)], spec)
+        return [self._axis(*pair, batch_size) for pair in zip(trees.flatten(output)[0], dims, strict=True)]
 
-    def _wrap(self, output: Any, dim: Any, level: int, batch_size: int) -> Any:
+    def _axis(self, output: Any, dim: Any, batch_size: int) -> int | None:
         if dim is None or output is None:
-            return output
+            return None
         if not (isinstance(output, Tensor) and is_axis(dim, output.ndim)):
             why = "None marks an output that all samples share."
             if isinstance(dim, bool):
@@ -106,7 +114,7 @@ class Rule:
             raise PsgValueError(
                 f"{self.label} returned {trees.sketch(output)} with out_dims={dim}, but the batch size is {batch_size}"
             )
-        return torch_internals.wrap(output, level, dim % output.ndim)
+        return int(dim % output.ndim)
 
 
 def is_integer(value: Any) -> bool:

@@ -19,7 +19,7 @@ def keep(
     `tensors` are those of the call's arguments, and `detached` the form in which the forward rule got them. From such
     tensors, `forward` runs that rule again, and `attached` the whole call.
     """
-    if trees.hides_tensors(residuals):
+    if trees.hidden_tensors(residuals):
         return tensors, _opaque(residuals, forward)
     saved, parts = trees.split(residuals)
     originals = {id(copy): tensor for copy, tensor in zip(detached, tensors, strict=True)}

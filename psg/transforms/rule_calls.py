@@ -7,12 +7,12 @@ import torch
 from torch import Tensor
 
 from psg._errors import PsgRuntimeError
-from psg.transforms import factored, torch_internals
+from psg.transforms import cuts, factored, torch_internals
 from psg.transforms.levels import Level
 from psg.transforms.ops import Function, Op, tensors_in
 from psg.transforms.registry import RULES, Rule, VmapInfo
 from psg.transforms.signals import Stop
-from psg.transforms.weights import StandIns, owner_of
+from psg.transforms.weights import owner_of
 
 
 def try_registered(level: Level, func: Function, op: Op, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
@@ -38,6 +38,8 @@ def _run_registered(level: Level, rule: Rule, func: Function, bound: list[Any], 
         outputs = [t for t in tensors_in(result[:1] if type(result) is tuple else ()) if t.is_floating_point()]
         if outputs and not any(t.requires_grad for t in outputs) and any(t.requires_grad for t in batched):
             raise Stop(f"{rule.label} cuts the autograd graph")
+        if outputs and len(result) == 2 and type(result[1]) is not int and cuts.shares_what_differs(result, batched):
+            raise Stop(f"{rule.label} has None in out_dims for an output that depends on the sample")
     return result
 
 
@@ -48,9 +50,9 @@ def _unwrap(level: Level, values: Any, batched: list[Tensor]) -> tuple[tuple[Any
     for value in values:
         dim: Any = None
         if stand_ins and id(value) in stand_ins.names and torch.is_grad_enabled():
-            value, dim = for_rule(stand_ins.leaf(value), 0, stand_ins)
+            value, dim = for_rule(stand_ins.leaf(value), 0, level)
         elif isinstance(value, Tensor):
-            value, dim = for_rule(*torch_internals.unwrap(value, level.number), stand_ins)
+            value, dim = for_rule(*torch_internals.unwrap(value, level.number), level)
         elif type(value) in (list, tuple) and any(True for _ in tensors_in(value)):
             value, dim = map(type(value), _unwrap(level, value, batched))
         if dim == 0:
@@ -60,11 +62,12 @@ def _unwrap(level: Level, values: Any, batched: list[Tensor]) -> tuple[tuple[Any
     return tuple(items), tuple(dims)
 
 
-def for_rule(physical: Tensor, dim: int | None, stand_ins: StandIns | None) -> tuple[Tensor, int | None]:
+def for_rule(physical: Tensor, dim: int | None, level: Level | None) -> tuple[Tensor, int | None]:
     """An unwrapped tensor in the form that a rule gets."""
     if dim:
         return physical.movedim(dim, 0), 0
-    if stand_ins and stand_ins.dense and (owner := owner_of(physical)) and not owner.collection:
+    # The backward pass of a `grad` inside a model's loss would deliver the model's factors too.
+    if level and level.differentiating and (owner := owner_of(physical)) and not owner.collection:
         return physical.view_as(physical), 0
     return physical, dim
 

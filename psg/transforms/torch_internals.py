@@ -131,6 +131,15 @@ def address(tensor: Tensor) -> int:
             return id(plain)
 
 
+def borrows_memory(tensor: Tensor) -> bool:
+    """Whether the memory is another library's, such as a NumPy array's."""
+    with modes_disabled():
+        try:
+            return not nesting(tensor)[-1].untyped_storage().resizable()
+        except RuntimeError:
+            return False
+
+
 def forward_mode_active() -> bool:
     return forward_ad._current_level >= 0
 
@@ -266,3 +275,7 @@ def body_of(function: Callable[..., Any]) -> Callable[..., Any] | None:
     body = types.FunctionType(function.__code__, namespace, None, function.__defaults__, function.__closure__)
     body.__kwdefaults__ = function.__kwdefaults__
     return body
+
+
+# `torch.autograd.grad`, with the active modes still on inside the user's backward functions and hooks.
+watched_grad: Any = body_of(torch.autograd.grad)

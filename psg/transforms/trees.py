@@ -44,15 +44,17 @@ def map_tensors(function: Callable[[Tensor], Any], tree: Any) -> Any:
     return parts.fill(map(function, tensors))
 
 
-def hides_tensors(tree: Any, depth: int = 3) -> bool:
-    """Whether the tree has tensors where it cannot be taken apart, as in a dataclass or a closure. Modules aside."""
+def hidden_tensors(tree: Any, depth: int = 3, *, parameters: bool = False) -> list[Tensor]:
+    """The tensors inside the tree's leaves, as in a dataclass or a closure. A module gives its parameters or none."""
+    found: list[Tensor] = []
     for leaf in flatten(tree)[0]:
-        if isinstance(leaf, Tensor | nn.Module | type | ModuleType | int | float | str | None):
-            continue
-        inner = [leaf.__closure__, leaf.__defaults__] if isinstance(leaf, FunctionType) else gc.get_referents(leaf)
-        if any(isinstance(value, Tensor) for value in flatten(inner)[0]) or (depth and hides_tensors(inner, depth - 1)):
-            return True
-    return False
+        if isinstance(leaf, nn.Module):
+            found += leaf.parameters() if parameters else ()
+        elif depth and not isinstance(leaf, Tensor | type | ModuleType | int | float | str | None):
+            cells = (leaf.__closure__ or ()) if isinstance(leaf, FunctionType) else None
+            inner = gc.get_referents(leaf) if cells is None else [gc.get_referents(*cells), leaf.__defaults__]  # type: ignore[union-attr]
+            found += split(inner)[0] + hidden_tensors(inner, depth - 1, parameters=parameters)
+    return found
 
 
 def is_leaf(node: Any) -> bool:

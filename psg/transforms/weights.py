@@ -68,7 +68,6 @@ class StandIns:
     def __init__(self, parameters: Mapping[str, Tensor], batch_size: int, deliver: Deliver) -> None:
         self.names = {id(parameter): name for name, parameter in parameters.items()}
         self.made: list[tuple[str, Tensor]] = []
-        self.dense = 0  # how many runs of `grad` are under way, whose backward pass would deliver factors too
         self._batch_size, self._deliver = batch_size, deliver
         self._leaves: dict[int, Tensor] = {}
 
