@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.func import functional_call, grad, vmap
+from torch.func import functional_call
 
 import psg
 from bench import adaptations
@@ -52,7 +52,15 @@ def opacus_step(workload: Workload) -> Step:
     return step
 
 
+def psg_vmap_step(workload: Workload) -> Step:
+    return _functional_step(workload, psg)
+
+
 def torch_func_step(workload: Workload) -> Step:
+    return _functional_step(workload, torch.func)
+
+
+def _functional_step(workload: Workload, library: Any) -> Step:
     parameters = {name: p.detach() for name, p in workload.parameters.items()}
     samples = {key: tensor.unsqueeze(1) for key, tensor in workload.batch.items()}
 
@@ -62,7 +70,7 @@ def torch_func_step(workload: Workload) -> Step:
 
         return workload.loss_fn(model, sample)
 
-    per_sample_grads = vmap(grad(loss), in_dims=(None, 0))
+    per_sample_grads = library.vmap(library.grad(loss), in_dims=(None, 0))
     return lambda: per_sample_grads(parameters, samples)
 
 
@@ -74,6 +82,7 @@ def adapted_torch_func_step(workload: Workload) -> Step | None:
 CONTENDERS: dict[str, Callable[[Workload], Step | None]] = {
     PLAIN: plain_step,
     PSG: psg_step,
+    "psg.vmap(grad)": psg_vmap_step,
     "Opacus": opacus_step,
     "torch.func": torch_func_step,
     "torch.func adapted": adapted_torch_func_step,

@@ -12,9 +12,9 @@ from psg._errors import PsgRuntimeError, PsgTypeError, PsgValueError
 from psg.factors._backend import Backend
 from psg.factors._base import write
 from psg.transforms import graphs, torch_internals, trees
+from psg.transforms.collection import Collection
 from psg.transforms.pullback import differentiate
 from psg.transforms.registry import is_integer, name_of
-from psg.transforms.weights import Collection
 
 Argnums = int | tuple[int, ...]
 

@@ -47,7 +47,7 @@ def test_suite_checks_times_and_reports_every_kind_of_model(tmp_path):
         assert figures["plain"]["ratio"] == 1
         assert entry["stats"]["rounds"] == len(figures["psg"]["seconds"]) == 2
         best_torch_func = "torch.func adapted" if name in ("vit", "gpt2", "bert") else "torch.func"
-        for contender in ("psg", "Opacus", best_torch_func):
+        for contender in ("psg", "psg.vmap(grad)", "Opacus", best_torch_func):
             assert figures[contender]["status"] == "ok", (name, contender, figures[contender])
         row = next(line for line in run.stdout.splitlines() if line.startswith(f"| {name} "))
         assert f"{figures['psg']['ratio']:.2f} (" in row

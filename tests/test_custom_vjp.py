@@ -194,7 +194,21 @@ def test_tensors_that_the_rules_close_over():
     assert_close(torch.autograd.grad(values.sum(), w)[0], x.sum())
     reverse = custom(torch.clone, lambda x: (x.clone(), None), lambda _, grad: (-w * grad,))
     assert_close(torch.autograd.grad(psg.grad(reverse)(x[0]), w)[0], -torch.ones_like(w))
+    assert_close(torch.autograd.grad(psg.vmap(psg.grad(reverse))(x).sum(), w)[0], -3 * torch.ones_like(w))
     assert_close(grads, 5 * w.expand(3))
+
+
+def test_per_sample_gradients_take_one_pass_and_build_no_graph():
+    calls = []
+    function = custom(
+        torch.sin,
+        lambda x: (calls.append("fwd") or x.sin(), x),
+        lambda x, grad: (calls.append(x.requires_grad or grad.requires_grad) or x.cos() * grad,),
+    )
+    w, x = randn(2, 3), randn(4, 3)
+    grads = psg.vmap(psg.grad(lambda w, x: function(nn.functional.linear(x, w)).sum()), (None, 0))(w, x)
+    assert_close(grads, (x @ w.T).cos()[:, :, None] * x[:, None])
+    assert (calls, grads.requires_grad) == (["fwd", False], False)
 
 
 def test_only_the_residuals_are_kept():

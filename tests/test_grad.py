@@ -218,6 +218,16 @@ def test_the_value_and_closed_over_tensors_keep_their_graph():
     assert_close(derivative(psg), derivative(torch.func))
 
 
+@pytest.mark.parametrize("inner", [psg, torch.func])
+def test_a_gradient_penalty_for_each_sample(inner):
+    def loss(w, x):
+        slope = inner.grad(lambda x: F.linear(F.linear(x, w).tanh(), w).sum())(F.linear(x, w))
+        return F.linear(slope, w).square().sum()
+
+    w, x = randn(3, 3), randn(4, 3)
+    assert_close(psg.vmap(psg.grad(loss), (None, 0))(w, x), stacked(lambda x: psg.grad(loss)(w, x), x))
+
+
 def test_grad_inside_a_models_loss_and_vmap_inside_its_forward():
     def penalty(model, sample):
         return psg.grad(lambda x: model(x).sum())(sample[0]).square().sum() + model(*sample).sum()

@@ -11,6 +11,7 @@ from torch.autograd import forward_ad
 from psg._errors import PsgRuntimeError
 from psg.transforms import graphs, torch_internals
 from psg.transforms.levels import open_levels, to_front, with_stand_ins
+from psg.transforms.ops import map_tensors
 from psg.transforms.pullback import Grads, pull_back
 from psg.transforms.registry import VmapInfo
 
@@ -129,6 +130,7 @@ def _aliases(plan: _Plan, operands: Sequence[Tensor]) -> tuple[Tensor, ...]:
 def _remember(ctx: Any, plan: _Plan, operands: Sequence[Tensor], aliases: Sequence[Tensor]) -> None:
     known = [*operands[: plan.inputs], *aliases, *operands[plan.inputs + plan.outputs :]]
     ctx.plan, ctx.is_derivative = plan, plan.linear
+    ctx.closures = None  # a list here is told whether the backward function uses a tensor that requires grad
     ctx.set_materialize_grads(False)
     ctx.save_for_backward(*(known[place] for place in plan.saved))
     if torch_internals.forward_mode_active():
@@ -151,7 +153,12 @@ class _Node(torch.autograd.Function):
         needed = ctx.needs_input_grad[1:]
         grads: Grads = [None] * plan.inputs
         if any(needed[: plan.inputs]) and any(cotangent is not None for cotangent in cotangents):
-            grads = plan.backward(ctx.saved_tensors, cotangents)
+            if ctx.closures is None:
+                grads = plan.backward(ctx.saved_tensors, cotangents)
+            else:
+                with torch.enable_grad():
+                    grads = plan.backward(*map_tensors(Tensor.detach, (ctx.saved_tensors, cotangents)))
+                ctx.closures += [grad.requires_grad for grad in grads if grad is not None]
         return (None, *grads, *cotangents, *[None] * (len(needed) - plan.inputs - plan.outputs))
 
     @staticmethod

@@ -72,7 +72,7 @@ class Batching(Level):
         nested: bool,
     ) -> None:
         super().__init__(number, info, draws, stand_ins)
-        self.values, self.per_sample_sites = Values(number, info, draws), fresh.per_sample
+        self.values, self.lessons = Values(number, info, draws), fresh.lessons
         self.covered = 0  # how many of psg's levels are open inside this one
         self._inspector, self._fresh, self._nested = inspector, fresh, nested
         self._inside: Function | None = None  # the Python function whose body is running

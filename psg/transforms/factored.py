@@ -12,6 +12,7 @@ from torch import Tensor
 
 from psg.transforms import backward, graphs, trees
 from psg.transforms.backward import Grads
+from psg.transforms.collection import deliver_to, total_of
 from psg.transforms.draws import Position, device_of
 from psg.transforms.registry import VmapInfo
 from psg.transforms.replay import Replay, cannot_repeat
@@ -36,11 +37,7 @@ def run(
         view, owner = tensors[place].view_as(tensors[place]), owner_of(tensors[place])
         if owner is None or owner.collection is not collection:
             return view
-
-        def deliver(name: str, factor: Any, op: str) -> None:
-            totals[place] = collection.add(totals.get(place), factor, owner.value)
-
-        return stand_in(view, Owner(owner.name, owner.value, deliver))
+        return stand_in(view, Owner(owner.name, owner.value, deliver_to(totals, place, owner.value, collection.add)))
 
     aliases = [alias(place) if place in places else tensor for place, tensor in enumerate(tensors)]
     entries = [graphs.edge_of(aliases[place]) for place in places]
@@ -64,7 +61,7 @@ def run(
         live = [(edge, grad.detach()) for edge, grad in zip(exits, cotangents, strict=True) if grad is not None]
         found = graphs.backward([edge for edge, _ in live], entries, [grad for _, grad in live])
         entries.clear()
-        grads = [_total(grad, totals.pop(place, None)) for grad, place in zip(found, places, strict=True)]
+        grads = [total_of(grad, totals.pop(place, None)) for grad, place in zip(found, places, strict=True)]
         if not torch.is_grad_enabled():
             return grads
         dense = [torch.zeros_like(saved[at]) if grad is None else grad for grad, at in zip(grads, places, strict=True)]
@@ -74,7 +71,3 @@ def run(
     kinds = list(map(backward.Kind.of, outputs))
     inputs, values = [tensors[place] for place in places], [output.detach() for output in outputs]
     return output_parts.fill(backward.attach(values, inputs, tensors, first_derivative, linear=True)), result[1]
-
-
-def _total(dense: Tensor | None, factored: Tensor | None) -> Tensor | None:
-    return dense if factored is None else factored if dense is None else factored.add_(dense)

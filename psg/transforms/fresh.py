@@ -41,8 +41,8 @@ class Fresh:
         self._sites: dict[int, Site] = {}
         self._tried: set[Site] = set()
         around = open_levels()
-        # Nested calls share these, or each level would have to find every site in every rerun of the others.
-        self.per_sample: set[Site] = around[-1].per_sample_sites if around else set()
+        # The sites to batch are among these. Nested calls share them, or each level would find each site anew.
+        self.lessons: set[Any] = around[-1].lessons if around else set()
 
     def __contains__(self, tensor: Tensor) -> bool:
         return address(tensor) in self._sites
@@ -60,7 +60,7 @@ class Fresh:
         if any(address(tensor) == start for tensor in tensors_in((*args, *kwargs.values()))):
             return result
         site = self._sites[start] = _site(op)
-        if level and site in self.per_sample and level.is_innermost():
+        if level and site in self.lessons and level.is_innermost():
             level.widened = True
             copies = torch_internals.below_level(lambda: to_front(result, None, level.info.batch_size).clone())
             return torch_internals.wrap(copies, level.number)
@@ -72,6 +72,6 @@ class Fresh:
             sites = {self._sites.get(address(target)) for target in shared}
             new = {site for site in sites if site and site not in self._tried}
             retry = new == sites and len(self._tried) < _MAX_RETRIES
-            self.per_sample |= new
+            self.lessons |= new
             self._tried |= new
             raise Stop(f"{op.name} writes sample data into a tensor that all samples share", retry=retry)

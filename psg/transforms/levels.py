@@ -26,7 +26,7 @@ class Level(TorchFunctionMode):
         self.widened = False  # a value that all samples share was given a batch axis
         self.differentiating = 0  # how many runs of `grad` are under way inside it
         self.copies = Copies()
-        self.per_sample_sites: set[Any] = set()  # see fresh.py
+        self.lessons: set[Any] = set()  # what earlier passes of this call found that they had to do otherwise
         self._stopped: tuple[str, Groups, bool] | None = None
 
     def stop(self, reason: str, groups: Groups = (), retry: bool = False) -> NoReturn:

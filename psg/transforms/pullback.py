@@ -5,6 +5,7 @@ inputs, so the gradient of their sum holds each sample's own, and no backward fo
 """
 
 import contextlib
+import functools
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -13,10 +14,11 @@ from torch import Tensor
 
 from psg._errors import PsgRuntimeError
 from psg.transforms import graphs, torch_internals, trees
+from psg.transforms.collection import Collection
 from psg.transforms.levels import Level, below, open_levels, to_front, with_stand_ins
-from psg.transforms.weights import Collection, Owner, stand_in
 
 _SPENT = "_psg_spent"
+_LESSON = "the gradients need a graph"
 
 
 Grads = Sequence[Tensor | None]
@@ -45,7 +47,12 @@ def differentiate(
     with torch.inference_mode(False), torch.enable_grad():
         primals = with_stand_ins(primals)
         with below(1):
-            starts = [_start(primal, levels, outer_graph, collection, place) for place, primal in enumerate(primals)]
+            starts = [_start(primal, levels, outer_graph) for primal in primals]
+            collection = collection if len(levels) == 1 else None
+            needs_graph = not all(start.is_leaf for start in starts) or any(_LESSON in lv.lessons for lv in levels)
+            for place, primal in enumerate(primals):
+                if collection and not levels[0].varies(primal) and not primal.is_inference():
+                    collection.adopt(place, starts[place], primal.detach(), levels[0], needs_graph=needs_graph)
             versions = list(map(torch_internals.version, starts))
         with _inside_grad(levels):
             outputs, aux = function(*(_hide(start, levels) for start in starts))
@@ -56,7 +63,13 @@ def differentiate(
                 raise PsgRuntimeError("the function writes to an argument that is differentiated. Clone it first.")
             ends = [_spread(output, levels) for output, _ in pairs]
             seeds = [_spread(seed, levels) for _, seed in pairs] if cotangents else list(map(torch.ones_like, ends))
-            grads, keep_graph = _backward(ends, seeds, starts, extras, outer_graph, collection)
+            backward = functools.partial(_backward, ends, seeds, starts, collection)
+            if outer_graph:
+                grads, keep_graph = _with_graph_if_needed(
+                    backward, [*ends, *seeds, *extras], starts, levels, collection
+                )
+            else:
+                grads, keep_graph = backward(False), False
         grads = [_hide(grad, levels) for grad in grads]
     return Gradients(grads, aux if keep_graph else parts.fill(tensor.detach() for tensor in extras))
 
@@ -113,55 +126,70 @@ def _hide(tensor: Tensor, levels: Sequence[Level]) -> Tensor:
     return tensor
 
 
-def _start(primal: Tensor, levels: list[Level], outer_graph: bool, collection: Collection | None, place: int) -> Tensor:
+def _start(primal: Tensor, levels: list[Level], outer_graph: bool) -> Tensor:
     """A tensor of its own in the graph, so that other uses of `primal` do not count towards its gradient."""
     physical = _spread(primal, levels)
     if outer_graph and physical.requires_grad:
-        start = physical.view_as(physical) if physical.layout is torch.strided else physical.clone()
-    else:
-        start = (physical.clone() if physical.is_inference() else physical).detach().requires_grad_()
-    if collection and len(levels) == 1 and not levels[0].varies(primal) and not primal.is_inference():
-        stand_in(start, Owner(f"differentiated tensor {place}", primal.detach(), None, collection))
-    return start
+        return physical.view_as(physical) if physical.layout is torch.strided else physical.clone()
+    return (physical.clone() if physical.is_inference() else physical).detach().requires_grad_()
 
 
 def _backward(
-    ends: list[Tensor],
-    seeds: list[Tensor],
-    starts: list[Tensor],
-    extras: list[Tensor],
-    outer_graph: bool,
-    collection: Collection | None,
-) -> tuple[list[Tensor], bool]:
-    """The gradients, and whether the results belong to a graph around this call."""
-    leaves = [start for start in starts if start.is_leaf]
-    keep_graph = unsure = False
-    if outer_graph:
-        keep_graph, unsure = (True, False) if len(leaves) < len(starts) else _reach([*ends, *seeds, *extras], leaves)
+    ends: list[Tensor], seeds: list[Tensor], starts: list[Tensor], collection: Collection | None, create_graph: bool
+) -> list[Tensor]:
     found: Grads = [None] * len(starts)
     if starts and (live := [(end, seed) for end, seed in zip(ends, seeds, strict=True) if end.requires_grad]):
         outputs, cotangents = zip(*live, strict=True)
         with collection.backward_pass() if collection else contextlib.nullcontext():
-            create_graph = keep_graph or unsure
             found = torch.autograd.grad(outputs, starts, cotangents, create_graph=create_graph, allow_unused=True)
-    grads = [torch.zeros_like(start) if grad is None else grad for grad, start in zip(found, starts, strict=True)]
-    grads = [
-        grad.to_dense() if start.layout is torch.strided else grad for grad, start in zip(grads, starts, strict=True)
-    ]
-    if unsure and not keep_graph and not (keep_graph := _reach(grads, leaves)[0]):
-        grads = [grad.detach() for grad in grads]
+    grads = []
+    for place, (grad, start) in enumerate(zip(found, starts, strict=True)):
+        if grad is not None and grad.layout is not start.layout and start.layout is torch.strided:
+            grad = grad.to_dense()
+        grad = collection.take(place, grad) if collection else grad
+        grads.append(torch.zeros_like(start) if grad is None else grad)
+    return grads
+
+
+def _with_graph_if_needed(
+    backward: Callable[[bool], list[Tensor]],
+    results: list[Tensor],
+    starts: list[Tensor],
+    levels: list[Level],
+    collection: Collection | None,
+) -> tuple[list[Tensor], bool]:
+    """The gradients, and whether they depend on a tensor that requires grad. If not, they are found with no graph.
+
+    A user's backward may close over such a tensor, which shows only when it runs. Under vmap the pass can run again.
+    """
+    leaves = [start for start in starts if start.is_leaf]
+    needed, nodes = (True, []) if len(leaves) < len(starts) else _reach(results, leaves)
+    can_retry = bool(levels) and _LESSON not in levels[-1].lessons
+    if not needed and (not nodes or (can_retry and all(hasattr(node, "closures") for node in nodes))):
+        closures: list[bool] = []
+        for node in nodes:
+            node.closures = closures
+        grads = backward(False)
+        retry = any(closures)
+    elif not (retry := bool(collection and collection.rules_out_a_graph())):
+        grads = backward(True)
+        if not (needed := needed or _reach(grads, leaves)[0]):
+            grads = [grad.detach() for grad in grads]
+    if retry:
+        levels[-1].lessons.add(_LESSON)
+        levels[-1].stop(_LESSON, retry=True)
     for leaf in leaves:
-        setattr(leaf, _SPENT, True)
-    return grads, keep_graph
+        setattr(leaf, _SPENT, True)  # a run of `grad` around this one must not take it for the user's
+    return grads, needed
 
 
-def _reach(tensors: list[Tensor], leaves: list[Tensor]) -> tuple[bool, bool]:
-    """Whether the tensors' graph has a leaf other than these, and else whether it has a backward of the user's."""
-    own, unsure = set(map(id, leaves)), False
+def _reach(tensors: list[Tensor], leaves: list[Tensor]) -> tuple[bool, list[Any]]:
+    """Whether the tensors' graph has a leaf other than these, and else its nodes that run the user's code."""
+    own, nodes = set(map(id, leaves)), []
     views = [view for tensor in tensors for view in graphs.graph_views(tensor).values()]
     for edge in graphs.walk(map(graphs.edge_of, views)):
-        if not graphs.is_leaf(edge):
-            unsure = unsure or graphs.runs_users_code(edge)
-        elif id(edge[0].variable) not in own and not hasattr(edge[0].variable, _SPENT):
-            return True, False
-    return False, unsure
+        if graphs.runs_users_code(edge):
+            nodes.append(edge[0])
+        elif graphs.is_leaf(edge) and id(edge[0].variable) not in own and not hasattr(edge[0].variable, _SPENT):
+            return True, []
+    return False, nodes

@@ -66,8 +66,9 @@ def for_rule(physical: Tensor, dim: int | None, level: Level | None) -> tuple[Te
     """An unwrapped tensor in the form that a rule gets."""
     if dim:
         return physical.movedim(dim, 0), 0
-    # The backward pass of a `grad` inside a model's loss would deliver the model's factors too.
-    if level and level.differentiating and (owner := owner_of(physical)) and not owner.collection:
+    owner = owner_of(physical) if level and level.differentiating else None
+    # The backward pass of a `grad` further in would deliver this owner's factors too.
+    if level and owner and not owner.collection and level.differentiating > owner.depth:
         return physical.view_as(physical), 0
     return physical, dim
 

@@ -1,8 +1,7 @@
 """A parameter's per-sample stand-in, and how a rule hands over its gradient as a factor."""
 
-import contextlib
 import weakref
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -18,29 +17,15 @@ Deliver = Callable[[str, Any, str], None]  # takes a parameter's name, a factor 
 EXPOSED: weakref.WeakValueDictionary[int, Tensor] = weakref.WeakValueDictionary()
 
 
-class Collection:
-    """One run of `grad`, whose rules turn their factors into ordinary gradients of the stand-ins."""
-
-    def __init__(self, add: Callable[[Tensor | None, Any, Tensor], Tensor]) -> None:
-        self.add = add  # `add(total, factor, parameter)` materialises a factor, onto `total` if there is one
-        self.running = False
-
-    @contextlib.contextmanager
-    def backward_pass(self) -> Iterator[None]:
-        self.running = True
-        try:
-            yield
-        finally:
-            self.running = False
-
-
 class Owner:
     """Links a stand-in to its parameter and to the pass that collects its factors."""
 
-    __slots__ = ("collection", "deliver", "name", "owes_factor", "rule", "tapped", "value")
+    __slots__ = ("collection", "deliver", "depth", "name", "owes_factor", "rule", "tapped", "value")
 
-    def __init__(self, name: str, value: Tensor, deliver: Deliver | None, collection: Collection | None = None) -> None:
-        self.name, self.value, self.deliver, self.collection = name, value, deliver, collection
+    def __init__(self, name: str, value: Tensor, deliver: Deliver | None, depth: int = 0) -> None:
+        self.name, self.value, self.deliver = name, value, deliver
+        self.depth = depth  # how many runs of `grad` were under way at its level when it was made, its own included
+        self.collection: Any = None  # set, in place of `deliver`, where rules must go through factored.py
         self.rule = ""  # the op whose rule has the stand-in now
         self.owes_factor = False  # that rule took the shared value and has attached no factor yet
         self.tapped = False  # some rule has attached one
@@ -148,6 +133,7 @@ class _Tap(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, plan: Any, output: Tensor, *weights: Tensor | None) -> Tensor:
         ctx.factors, saved, ctx.owners = plan
+        ctx.is_derivative = True
         ctx.shapes = [None if weight is None else weight.shape for weight in weights]
         ctx.save_for_backward(*saved)
         ctx.set_materialize_grads(False)

@@ -20,6 +20,7 @@ LIBRARIES = (Psg, Torch)
 
 def _work(name, libraries, limit, sender):
     torch.set_num_threads(1)
+    sys.stderr = os.fdopen(os.dup(2), "w")
     os.dup2(os.open(os.devnull, os.O_WRONLY), 2)  # torch.vmap reports each op that it loops over
     found = []
     for case in cases(name, limit):
