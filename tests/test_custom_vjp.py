@@ -245,6 +245,11 @@ def test_trees_options_and_none(outer):
     assert seen == [(2.0, (2,), None)]
 
 
+def test_a_number_in_the_place_of_a_tensor():
+    product = custom(torch.mul, lambda x, y: (x * y, (x, y)), lambda saved, grad: (saved[1] * grad, saved[0] * grad))
+    assert psg.grad(product)(torch.tensor(2.0), 3.0) == 3
+
+
 def test_a_write_to_an_output_that_is_the_input():
     identity, x = custom(lambda x: x, lambda x: (x, None), lambda _, grad: (-grad,)), randn(2, requires_grad=True)
     hidden = x * 1

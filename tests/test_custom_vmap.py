@@ -159,6 +159,10 @@ CUTS = {
     "a raw kernel": (lambda x, y: raw(np.sin, x), lambda info, in_dims, x, y: (raw(np.sin, x), 0)),
     "detach": (lambda x, y: x * y, lambda info, in_dims, x, y: ((x * y).detach(), 0)),
     "one argument": (lambda x, y: x * y, lambda info, in_dims, x, y: (x.detach() * y, 0)),
+    "one argument of a kernel": (
+        lambda x, y: raw(np.sin, x * y),
+        lambda info, in_dims, x, y: ((x.detach() * y).sin(), 0),
+    ),
     "one output": (lambda x, y: (x * y, x + y), lambda info, in_dims, x, y: ((x * y, (x + y).detach()), 0)),
 }
 
@@ -179,7 +183,7 @@ def test_a_rule_that_cuts_the_graph(name):
         lambda: torch.vmap(loss)(x.clone().requires_grad_()).sum().backward(),
         lambda: psg.per_sample_grads(model, x),
     ]
-    if name != "a raw kernel":  # which cannot read torch.func's wrappers
+    if "kernel" not in name:  # which cannot read torch.func's wrappers
         calls += [
             lambda: torch.func.grad(lambda x: psg.vmap(loss)(x).sum())(x),
             lambda: psg.vmap(psg.vmap(psg.grad(loss)))(x),
@@ -332,12 +336,13 @@ def test_sequential_vmap_and_writes():
     assert not total.any()
 
 
-def test_a_vmap_below_the_level_does_not_adopt_a_closed_over_tensor():
+@INNER
+def test_a_vmap_below_the_level_does_not_adopt_a_closed_over_tensor(inner):
     def function(x):
-        return psg.sequential_vmap(lambda y: psg.vmap(lambda a: a * x.sum())(y))(x)
+        return psg.sequential_vmap(inner.vmap(lambda a: F.linear(a[None], x[:1, None])))(x)
 
     with looping():
-        assert_close(psg.vmap(function)(x := randn(3, 3)), x * x.sum(1, keepdim=True))
+        assert_close(psg.vmap(function)(x := randn(3, 3)), stacked(function, x))
 
 
 @INNER

@@ -97,6 +97,19 @@ def test_with_ordinary_autograd():
         assert not found.requires_grad
 
 
+def test_a_second_derivative_through_a_hook():
+    def hooked(scale, x):
+        (y := x * 1).register_hook(lambda grad: grad * scale)
+        return y**2
+
+    assert psg.grad(lambda scale: psg.grad(hooked, 1)(scale, torch.tensor(3.0)))(torch.tensor(2.0)) == 6
+
+
+def test_a_write_to_the_argument_that_autograd_does_not_follow():
+    gradient = psg.grad(lambda table: F.embedding(torch.tensor(0), table, max_norm=1.0).sum())
+    assert gradient(torch.ones(2, 2)).tolist() == [[1, 1], [0, 0]]
+
+
 def test_complex_arguments():
     w, x = torch.randn(2, 3, dtype=torch.complex128), torch.randn(4, 3, dtype=torch.complex128)
 

@@ -3,12 +3,14 @@
 import re
 from pathlib import Path
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import nn
 
 import psg
 from psg.transforms import torch_internals as internals
+from tests.test_foreign import OldStyle
 
 
 def test_levels_and_wrapping():
@@ -25,6 +27,64 @@ def test_levels_and_wrapping():
         assert internals.is_batched(torch.rand(()))
         assert internals.below_level(internals.current_level) is None
     assert internals.current_level() is None
+
+
+def test_layers_and_nesting():
+    def inside(x):
+        assert internals.layers() == [(1, "Vmap", 2, "same"), (2, "Grad", 0, "")]
+        assert [internals.level_of(view) for view in internals.nesting(x)] == [2, 1, -1]
+        assert (internals.is_tracked(x), internals.batch_levels(x)) == (True, [1])
+        assert internals.address(x) == data.data_ptr()
+        with internals.layers_lifted(1):
+            assert internals.current_level() is None
+            assert torch.equal(internals.first_sample(x), data[:, 0])
+        assert internals.current_level() == 2
+        return x.sum()
+
+    data = torch.randn(3, 2)
+    torch.vmap(torch.func.grad(inside), 1, randomness="same")(data)
+    assert internals.pytree.tree_flatten({"a": (1, None)})[0] == [1, None]
+
+
+def test_the_stack_of_modes():
+    with torch.device("cpu"):
+        (mode,) = internals.modes()
+        internals.set_modes([])
+        assert internals.modes() == []
+        internals.set_modes([mode])
+
+
+def test_a_mode_sees_inside_a_watched_backward_pass():
+    x, seen = torch.ones((), requires_grad=True), []
+    x.register_hook(lambda grad: seen.append(len(internals.modes())))
+    with torch.overrides.BaseTorchFunctionMode():
+        internals.watched_grad(x * 2, x)
+    assert seen == [1]
+
+
+def test_the_state_of_autograd():
+    assert (internals.forward_mode_active(), internals.saved_tensor_hooks_active()) == (False, False)
+    with torch.autograd.forward_ad.dual_level(), torch.autograd.graph.save_on_cpu():
+        assert (internals.forward_mode_active(), internals.saved_tensor_hooks_active()) == (True, True)
+    assert not internals.ends_recomputation(RuntimeError())
+    x, target = torch.ones(2, requires_grad=True), torch.zeros(2, 2)
+    assert (internals.function_of(OldStyle.apply(x).grad_fn), internals.function_of(x.sin().grad_fn)) == (
+        OldStyle,
+        None,
+    )
+    internals.forget_history(target[0].add_(x))
+    assert not target.requires_grad
+
+
+def test_memory_and_schemas():
+    assert list(map(internals.borrows_memory, (torch.from_numpy(np.ones(2)), torch.ones(2)))) == [True, False]
+    assert list(map(internals.changes_shape_in_place, ("unsqueeze_", "add_"))) == [True, False]
+    assert internals.mutated_arguments(torch.sin, "sin") == set()
+    assert (3, "running_mean") in internals.mutated_arguments(
+        torch._native_batch_norm_legit, "_native_batch_norm_legit"
+    )
+    operators = torch.ops.psg_tests.product_with_rule, torch.ops.psg_tests.product.default
+    assert list(map(internals.has_vmap_kernel, operators)) == [True, False]
 
 
 def test_autocast():

@@ -218,4 +218,6 @@ class _Expected:
 
 
 def _fits(grad: Any, kind: Any) -> bool:
-    return grad is None or (isinstance(grad, Tensor) and isinstance(kind, Kind) and grad.shape == kind.shape)
+    if grad is None or isinstance(kind, float):  # a number may stand where the rule expects a tensor
+        return True
+    return isinstance(grad, Tensor) and isinstance(kind, Kind) and grad.shape == kind.shape

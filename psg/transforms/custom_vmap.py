@@ -123,8 +123,8 @@ class CustomVmap:
     def _run(self, rule: Rule, layer: Layer, tensors: list[Tensor], parts: trees.Parts, rest: dict[str, Any]) -> Any:
         levels = [level for level in open_levels() if level.number >= layer.level]
         own = next((level for level in levels if level.number == layer.level), None)
-        if own and any(map(own.varies, self._closed_over(rule))):
-            own.stop(f"{self.name} or its rule closes over a batched tensor")
+        if own and any(map(own.varies, trees.hidden_tensors(rule.function, 1))):
+            own.stop(f"{rule.label} closes over a batched tensor")
         with contextlib.ExitStack() as stack:
             for level in levels:
                 may_draw = level is own or level.info.randomness == "same"
@@ -135,10 +135,6 @@ class CustomVmap:
             physical, dims = [tensor for tensor, _ in pairs], [dim for _, dim in pairs]
             result = self._below(rule, BatchedCall(info, own, tensors, physical, dims, parts, rest))
         return result if result is NotImplemented else rule.wrap_result(result, layer.level, layer.batch_size)
-
-    def _closed_over(self, rule: Rule) -> list[Tensor]:
-        """Those that the code below the level may use. Another vmap there would take their batch axis for its own."""
-        return trees.hidden_tensors(rule.function, 1)
 
     def _below(self, rule: Rule, call: BatchedCall) -> Any:
         """What the rule returns, checked."""

@@ -36,7 +36,7 @@ class Entries:
 
 
 def links_of(function: Callable[..., Any], args: Sequence[Any], others: Sequence[Tensor]) -> Links:
-    """Those of the function's own graph, for one sample, with `others` after its arguments. None if it cannot run."""
+    """Those of the function's own graph, for one sample, with `others` after its arguments. Empty if it cannot run."""
 
     def prepare(tensor: Tensor) -> Tensor:
         return tensor.requires_grad_(graphs.is_inexact(tensor)).clone()
@@ -65,9 +65,12 @@ def guarded(
     outputs, parts = trees.split(output, graphs.is_inexact)
     found = entries.links(outputs)
     missing = {(at, place) for at in range(len(outputs)) for place in entries.places} - found
-    certain = set() if any(place < count for _, place in found) else {link for link in missing if link[1] < count}
-    if missing != certain:  # an argument may be unused, or the function itself may have no gradient for it
-        missing = certain | (missing & expected())
+    to_arguments = {link for link in missing if link[1] < count}
+    partial = any(place < count for _, place in found)
+    if missing != to_arguments or (missing and partial):
+        # The function itself may have no gradient there. One with no graph at all, or that cannot run, shows nothing.
+        links = expected()
+        missing = (missing & links) | (set() if partial and links else to_arguments)
     for at in {at for at, _ in missing}:
         lost = [inputs[place] for row, place in sorted(missing) if row == at]
         outputs[at] = backward.refusing(outputs[at], lost, _cut(label))

@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.autograd.graph import get_gradient_edge
 
 from psg.transforms import backward, graphs, trees
 from psg.transforms.backward import Grads
@@ -40,15 +41,15 @@ def run(
         return stand_in(view, Owner(owner.name, owner.value, deliver_to(totals, place, owner.value, collection.add)))
 
     aliases = [alias(place) if place in places else tensor for place, tensor in enumerate(tensors)]
-    entries = [graphs.edge_of(aliases[place]) for place in places]
+    entries = [get_gradient_edge(aliases[place]) for place in places]
     position = Position(device_of(tensors))
     result = call(parts.fill(aliases), [aliases[place] for place in places])
     if type(result) is not tuple or len(result) != 2 or not any(o and o.tapped for o in map(owner_of, aliases)):
         return result
     outputs, output_parts = trees.split(result[0], lambda tensor: tensor.requires_grad)
-    exits = list(map(graphs.edge_of, outputs))
-    if any(map(graphs.is_leaf, graphs.walk(exits, entries))):  # the rule also uses a tensor that is no argument
-        return call(physical, [])
+    exits = list(map(get_gradient_edge, outputs))  # which keep the rule's graph alive, but not its outputs
+    if any(map(graphs.is_leaf, graphs.walk((edge[:2] for edge in exits), [edge[:2] for edge in entries]))):
+        return call(physical, [])  # the rule also uses a tensor that is no argument
     replay = Replay(function, info, in_dims, parts, output_parts.places, result[1])
     obstacle = cannot_repeat(label) if position.left() else None
 
@@ -59,7 +60,7 @@ def run(
         if not collection.running or not entries:
             return replay.gradients(saved, places, cotangents, obstacle)
         live = [(edge, grad.detach()) for edge, grad in zip(exits, cotangents, strict=True) if grad is not None]
-        found = graphs.backward([edge for edge, _ in live], entries, [grad for _, grad in live])
+        found = torch.autograd.grad([edge for edge, _ in live], entries, [grad for _, grad in live], allow_unused=True)
         entries.clear()
         grads = [total_of(grad, totals.pop(place, None)) for grad, place in zip(found, places, strict=True)]
         if not torch.is_grad_enabled():

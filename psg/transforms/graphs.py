@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.autograd import forward_ad
-from torch.autograd.graph import GradientEdge, get_gradient_edge
+from torch.autograd.graph import get_gradient_edge
 
 from psg.transforms import torch_internals
 
@@ -70,9 +70,3 @@ def is_leaf(edge: Edge) -> bool:
 def runs_users_code(edge: Edge) -> bool:
     """Such a backward may depend on tensors that the graph does not show."""
     return torch_internals.function_of(edge[0]) is not None and not getattr(edge[0], "is_derivative", False)
-
-
-def backward(outputs: Iterable[Edge], inputs: Iterable[Edge], cotangents: Iterable[Tensor]) -> list[Tensor | None]:
-    """`torch.autograd.grad` between edges, which keep no tensor alive."""
-    first, last = ([GradientEdge(*edge) for edge in edges] for edges in (outputs, inputs))
-    return list(torch.autograd.grad(first, last, list(cotangents), allow_unused=True))

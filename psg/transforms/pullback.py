@@ -53,14 +53,17 @@ def differentiate(
             for place, primal in enumerate(primals):
                 if collection and not levels[0].varies(primal) and not primal.is_inference():
                     collection.adopt(place, starts[place], primal.detach(), levels[0], needs_graph=needs_graph)
-            versions = list(map(torch_internals.version, starts))
+            views = [start for start in starts if not start.is_leaf]  # autograd itself watches over leaves
+            versions = list(map(torch_internals.version, views))
         with _inside_grad(levels):
             outputs, aux = function(*(_hide(start, levels) for start in starts))
             pairs = with_stand_ins(_pairs(outputs, cotangents))
         extras, parts = trees.split(aux)
         with below(1):
-            if versions != list(map(torch_internals.version, starts)):
-                raise PsgRuntimeError("the function writes to an argument that is differentiated. Clone it first.")
+            if versions != list(map(torch_internals.version, views)):
+                raise PsgRuntimeError(
+                    "the function writes to an argument that requires grad. Clone or detach it first."
+                )
             ends = [_spread(output, levels) for output, _ in pairs]
             seeds = [_spread(seed, levels) for _, seed in pairs] if cotangents else list(map(torch.ones_like, ends))
             backward = functools.partial(_backward, ends, seeds, starts, collection)
@@ -158,14 +161,15 @@ def _with_graph_if_needed(
     levels: list[Level],
     collection: Collection | None,
 ) -> tuple[list[Tensor], bool]:
-    """The gradients, and whether they depend on a tensor that requires grad. If not, they are found with no graph.
+    """The gradients, and whether they depend on a tensor that requires grad. If not, they have no graph.
 
-    A user's backward may close over such a tensor, which shows only when it runs. Under vmap the pass can run again.
+    A user's backward or hook may close over such a tensor, which shows only when it runs. Outside vmap a graph is built
+    in case. Under vmap there are no hooks, and the pass can run again.
     """
     leaves = [start for start in starts if start.is_leaf]
     needed, nodes = (True, []) if len(leaves) < len(starts) else _reach(results, leaves)
     can_retry = bool(levels) and _LESSON not in levels[-1].lessons
-    if not needed and (not nodes or (can_retry and all(hasattr(node, "closures") for node in nodes))):
+    if levels and not needed and (not nodes or (can_retry and all(hasattr(node, "closures") for node in nodes))):
         closures: list[bool] = []
         for node in nodes:
             node.closures = closures

@@ -1,10 +1,12 @@
 """`sequential_vmap`: a `custom_vmap` whose rule is the loop."""
 
+import contextlib
 from collections.abc import Callable
 from typing import Any, ParamSpec, TypeVar
 
-from torch import Tensor
+from torch.overrides import TorchFunctionMode
 
+from psg._errors import PsgRuntimeError
 from psg.transforms import hooked, torch_internals, trees
 from psg.transforms.custom_vmap import BatchedCall, CustomVmap
 from psg.transforms.fence import SharedWriteError
@@ -29,13 +31,28 @@ def loop(info: Any, in_dims: Any, *args: Any, **kwargs: Any) -> Any:
     """Stands for the rule in messages, and takes any call."""
 
 
+class _LevelReusedError(PsgRuntimeError):
+    pass
+
+
+class _NoVmapAt(TorchFunctionMode):
+    """A vmap below a level gets that level's number, and would adopt any batched tensor that the function can reach."""
+
+    def __init__(self, number: int) -> None:
+        super().__init__()
+        self._number = number
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        reached = (torch_internals.current_level() or 0) >= self._number
+        if reached and torch_internals.layers()[self._number - 1].kind == "Vmap":
+            raise _LevelReusedError("runs a vmap of its own")
+        return func(*args, **(kwargs or {}))
+
+
 class _Sequential(CustomVmap):
     def __init__(self, function: Callable[..., Any]) -> None:
         super().__init__(function, builtin=True)
         self.def_vmap(loop)
-
-    def _closed_over(self, rule: Rule) -> list[Tensor]:
-        return trees.hidden_tensors(self.function, 2, parameters=True)
 
     def _below(self, rule: Rule, call: BatchedCall) -> Any:
         from psg.transforms.mapping import Mapping  # which runs this module's callers
@@ -43,17 +60,19 @@ class _Sequential(CustomVmap):
         addresses, aliased = set(map(torch_internals.address, call.physical)), set()
 
         def one(*args: Any) -> Any:
-            output = self(args, call.rest)
+            with _NoVmapAt(call.level.number) if call.level else contextlib.nullcontext():
+                output = self(args, call.rest)
             aliased.update(addresses.intersection(map(torch_internals.address, trees.split(output)[0])))
             return output
 
         args, name = call.parts.fill(call.physical), f"sequential_vmap({self.name})"
         try:
             output, out_dims = Mapping(one, args, call.in_dims(), call.info.randomness, name=name).loop()
-        except SharedWriteError:
+        except (SharedWriteError, _LevelReusedError) as error:
             if call.level is None:
                 raise
-            call.level.stop(f"{name} writes to a tensor that is not batched")  # which may be each sample's own
+            # A tensor that is not batched may yet be each sample's own, as the loop over the whole function will show.
+            call.level.stop(f"{name} {error if isinstance(error, _LevelReusedError) else 'writes to a shared tensor'}")
         if call.level and aliased:
             sources = (tensor for tensor in call.physical if torch_internals.address(tensor) in aliased)
             call.level.copies.watch(*sources, *trees.split(output)[0])
