@@ -8,7 +8,8 @@ from tests.op_db.laws import LAWS, Psg, judge
 from tests.op_db.samples import OPS, cases
 
 # Ops on which PyTorch's batch rules raise or are wrong, so that psg's own rungs must serve.
-HARD = """addmv as_strided cdist flip index_fill index_put linalg.pinv linalg.solve max.reduction_no_dim median
+HARD = """addbmm! cumprod! pow! addmv as_strided cdist
+flip index_fill index_put linalg.pinv linalg.solve max.reduction_no_dim median
 nn.functional.cross_entropy nn.functional.embedding nonzero resize_ roll select_scatter squeeze unique"""
 CHOSEN = sorted({*HARD.split(), *random.Random(0).sample(sorted(OPS), 120)})
 

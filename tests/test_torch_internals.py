@@ -79,6 +79,7 @@ def test_the_state_of_autograd():
 def test_memory_and_schemas():
     assert list(map(internals.borrows_memory, (torch.from_numpy(np.ones(2)), torch.ones(2)))) == [True, False]
     assert list(map(internals.changes_shape_in_place, ("unsqueeze_", "add_"))) == [True, False]
+    assert list(map(internals.lacks_batch_rule, ("cumprod_", "add_"))) == [True, False]
     assert internals.mutated_arguments(torch.sin, "sin") == set()
     assert (3, "running_mean") in internals.mutated_arguments(
         torch._native_batch_norm_legit, "_native_batch_norm_legit"

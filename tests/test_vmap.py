@@ -3,6 +3,7 @@
 import collections
 import contextlib
 import gc
+import operator
 import random
 import warnings
 import weakref
@@ -134,6 +135,7 @@ BATCHED = {
     "no batch rule": lambda x: torch.histc(x.detach(), 3, -2, 2) * x[:3],
     "a shape from data that agrees": lambda x: x[x > x.median()],
     "ties": lambda x: (x.clamp(max=0).max(), x.clamp(min=0).median()),
+    "in place with no batch rule": lambda x: operator.ipow(x * 2, 2),
     "own new_zeros": lambda x: assign(x.new_zeros(2, 4), 1, x),
     "fresh zeros": lambda x: assign(torch.zeros(2, 4, dtype=x.dtype), 1, x),
     "a shared tensor's new_zeros": lambda x: assign(SHARED.new_zeros(2, 4), 1, x),

@@ -38,6 +38,8 @@ def _shares_among_ties(input: Tensor, *args: Any, **kwargs: Any) -> bool:
 @_loops("select_scatter")  # scatters copies of the source, each of which gets the whole gradient
 @_loops("linalg_solve linalg_solve_ex linalg_lstsq")  # mistake the batch axis for an axis of the right-hand side
 @_loops("native_group_norm")  # reads the shape from the tensor, where the op goes by its arguments
+@_loops("float_power_ pow_ __ipow__ __imod__")  # loop over views of one tensor, and spoil what each call saves
+@_loops("addbmm_")  # may resize its input
 @_loops("linspace logspace")  # round in another way
 @_loops("cross_entropy_loss")  # for the forms that psg's rule leaves
 def _always(*args: Any, **kwargs: Any) -> bool:
@@ -74,7 +76,7 @@ def _is_empty(input: Tensor, *args: Any, **kwargs: Any) -> bool:
     return not input.numel()
 
 
-@_loops("addmm addmm_ addmv addmv_ addr addr_ addbmm addbmm_")
+@_loops("addmm addmm_ addmv addmv_ addr addr_ addbmm")
 def _scales_unlike_the_op(input: Tensor, *args: Any, beta: Any = 1, **kwargs: Any) -> bool:
     """With beta=0 the input may be uninitialised, and the rules let its NaNs through. They also promote integers."""
     return bool(beta == 0) or not is_inexact(input)

@@ -179,7 +179,7 @@ class Batching(Level):
 
     def _generic(self, func: Function, op: Op, args: Args, kwargs: Kwargs) -> Any:
         args, kwargs = self._substitute(args, kwargs)
-        if op.name in BROKEN and _is_broken(op, args, kwargs):
+        if (op.name in BROKEN and _is_broken(op, args, kwargs)) or (op.writes and self._spoils_its_graph(op, args)):
             return self._loop(func, op, args, kwargs)
         if torch_internals.any_autocast_enabled() and self.is_innermost():
             args, kwargs = autocast.cast_arguments(func, op, args, kwargs, self.number)
@@ -197,6 +197,12 @@ class Batching(Level):
             return indexing.laid_out_as_for_one_sample(args[0], args[1], result, self.number)
         self.exposed = True
         return self._loop(func, op, args, kwargs)
+
+    def _spoils_its_graph(self, op: Op, args: Args) -> bool:
+        """torch loops an in-place op over views of one tensor, so each write invalidates what the last one saved."""
+        if op.random or op.reshapes or not torch_internals.lacks_batch_rule(op.name) or not self.is_innermost():
+            return False
+        return bool(args) and isinstance(args[0], Tensor) and self.varies(args[0]) and torch.is_grad_enabled()
 
     def _loop(self, func: Function, op: Op, args: Args, kwargs: Kwargs) -> Any:
         if op.random and self.info.randomness != "different":

@@ -257,6 +257,15 @@ def has_vmap_kernel(function: Any) -> bool:
 
 
 @functools.cache
+def lacks_batch_rule(name: str) -> bool:
+    """Whether vmap loops over the ATen operator of this name, in all its forms."""
+    keys = ("FuncTorchBatched", "FuncTorchBatchedDecomposition", "CompositeImplicitAutograd")
+    found = [op.name() for op in _aten_overloads(name) if torch._C._dispatch_has_kernel(op.name())]
+    has_kernel = torch._C._dispatch_has_kernel_for_dispatch_key
+    return bool(found) and not any(has_kernel(op, key) for key in keys for op in found)
+
+
+@functools.cache
 def has_autocast_policy(name: str, device_type: str) -> bool:
     """Whether autocast casts the arguments of the ATen operator of this name."""
     key = f"Autocast{device_type.upper()}"

@@ -10,7 +10,11 @@ import torch
 from torch.testing._internal.common_methods_invocations import op_db
 from torch.utils import _pytree as pytree
 
+from psg.transforms.torch_internals import draws_random_numbers
+
 OPS = {op.full_name: op for op in op_db}
+# A name that ends in "!" is the op's in-place form. Those of random ops come without a seed, and have no oracle.
+OPS |= {f"{name}!": op for name, op in OPS.items() if op.inplace_variant and not draws_random_numbers(op.name)}
 DTYPES = (torch.float64, torch.float32, torch.complex128, torch.int64, torch.bool)
 _MAX_ROWS = 5
 
@@ -79,6 +83,7 @@ def _written(function, args):
 def cases(name, limit=None, seed=0):
     """Each sample of the op with all its tensors batched, and with a random choice of them at random axes."""
     op, rng = OPS[name], random.Random(f"{name} {seed}")
+    run = (lambda input, *args, **kwargs: op.inplace_variant(input.clone(), *args, **kwargs)) if "!" in name else op.op
     for dtype in dtypes_of(op):
         first, *others = (_generate(op, dtype, row) for row in range(_MAX_ROWS))
         numbers = range(len(first))
@@ -94,7 +99,7 @@ def cases(name, limit=None, seed=0):
                 given = dict(zip(places, tensors, strict=True))
                 input, args, kwargs = pytree.tree_unflatten([given.get(*pair) for pair in enumerate(leaves)], spec)
                 # Python values, such as what torch.equal returns, can only be stacked as tensors.
-                result = op.op(input, *args, **kwargs)
+                result = run(input, *args, **kwargs)
                 return pytree.tree_map_only((bool, int, float, complex), torch.tensor, result)
 
             # A batch size that equals another size hides a mix-up of axes from the shape checks.
