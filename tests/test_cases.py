@@ -10,7 +10,6 @@ from tests.oracle import TOLERANCES, assert_equal, cast, loop, quietly
 pytestmark = pytest.mark.filterwarnings("ignore:Using padding='same'")
 CASES = models.CASES | library_models.CASES
 LOOPED = {
-    "lstm",
     "lstm_packed",
     "mixture_of_experts",
     "old_style_function_on_weight",

@@ -403,6 +403,25 @@ def test_pythons_generator():
     assert [len(values.unique()) for values in found] == [1, 4]
 
 
+@pytest.mark.parametrize("randomness", ["error", "same", "different"])
+@pytest.mark.parametrize("kind", [torch.nn.RNN, torch.nn.GRU, torch.nn.LSTM])
+def test_an_op_that_could_draw_but_does_not_is_looped_alone(kind, randomness):
+    layer, x = kind(3, 2, num_layers=2).double(), randn(4, 5, 3)
+    found = psg.vmap(lambda x: layer(x)[0], randomness=randomness)(x)
+    torch.testing.assert_close(found, stacked(lambda x: layer(x)[0], x))
+
+
+def test_a_looped_op_that_does_draw_follows_the_randomness():
+    layer, x = torch.nn.GRU(3, 16, num_layers=2, dropout=0.5), torch.ones(4, 5, 3)
+    with looping():
+        assert len(psg.vmap(lambda x: layer(x)[0], randomness="same")(x).unique(dim=0)) == 1
+    assert len(psg.vmap(lambda x: layer(x)[0], randomness="different")(x).unique(dim=0)) == 4
+    state = torch.get_rng_state()
+    with pytest.raises(psg.PsgError, match="randomness='error'"):
+        psg.vmap(lambda x: layer(x)[0])(x)
+    assert torch.equal(torch.get_rng_state(), state)
+
+
 @pytest.mark.parametrize("randomness", ["same", "different"])
 def test_a_seeded_call_draws_what_torch_does(randomness):
     results = []

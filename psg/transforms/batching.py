@@ -205,10 +205,11 @@ class Batching(Level):
         return bool(args) and isinstance(args[0], Tensor) and self.varies(args[0]) and torch.is_grad_enabled()
 
     def _loop(self, func: Function, op: Op, args: Args, kwargs: Kwargs) -> Any:
-        if op.random and self.info.randomness != "different":
-            raise Stop(f"{op.name} draws random numbers")
         if self.is_innermost():
-            return below_level(loop_op, func, op, args, kwargs, self.number, self.info.batch_size, self.copies)
+            # Some ops may draw but mostly do not, such as a recurrent layer without dropout.
+            must_not_draw = op.random and self.info.randomness != "different"
+            with self.draws.forbidden(op.name) if must_not_draw else contextlib.nullcontext():
+                return below_level(loop_op, func, op, args, kwargs, self.number, self.info.batch_size, self.copies)
         pure = not (op.writes or op.also_writes or op.random or "out" in kwargs)
         if pure and op.name in BROKEN and rules_apply_under(torch_internals.layers()):
             with self, contextlib.suppress(PsgValueError):  # which says that the results' shapes differ

@@ -1,8 +1,9 @@
 """Random numbers in a vmapped pass, where each sample must draw as it would in the loop."""
 
+import contextlib
 import functools
 import random
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import numpy as np
@@ -82,6 +83,14 @@ class Draws:
 
     def any_so_far(self) -> bool:
         return self._drew or self._expected.left()
+
+    @contextlib.contextmanager
+    def forbidden(self, name: str) -> Iterator[None]:
+        position = Position(self._device)
+        yield
+        if position.left():
+            position.restore()
+            raise Stop(f"{name} draws random numbers")
 
     def before_draw(self, name: str, arguments: Iterable[Any] = ()) -> None:
         """Call it before code that may draw."""
