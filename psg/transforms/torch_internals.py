@@ -261,6 +261,7 @@ def lacks_batch_rule(name: str) -> bool:
     """Whether vmap loops over the ATen operator of this name, in all its forms."""
     keys = ("FuncTorchBatched", "FuncTorchBatchedDecomposition", "CompositeImplicitAutograd")
     found = [op.name() for op in _aten_overloads(name) if torch._C._dispatch_has_kernel(op.name())]
+    found = [op for op in found if "dimname" not in op.lower()]  # torch 2.11's forms for named tensors only forward
     has_kernel = torch._C._dispatch_has_kernel_for_dispatch_key
     return bool(found) and not any(has_kernel(op, key) for key in keys for op in found)
 
