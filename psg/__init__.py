@@ -2,9 +2,13 @@
 
 from psg import factors
 from psg import rules as _rules  # noqa: F401  (registers the built-in rules)
+from psg._clipped import clipped_grads
+from psg._dots import grad_dots
 from psg._errors import PsgError
 from psg._explain import explain
 from psg._grad import grad, grad_and_value
+from psg._gram import grad_gram
+from psg._norms import grad_norms
 from psg._per_sample import per_sample_grads
 from psg._vmap import vmap
 from psg.transforms.custom_vjp import custom_vjp
@@ -16,12 +20,16 @@ from psg.transforms.weights import attach_factors, shared_weight
 __all__ = [
     "PsgError",
     "attach_factors",
+    "clipped_grads",
     "custom_vjp",
     "custom_vmap",
     "explain",
     "factors",
     "grad",
     "grad_and_value",
+    "grad_dots",
+    "grad_gram",
+    "grad_norms",
     "per_sample_grads",
     "register_vmap",
     "sequential_vmap",

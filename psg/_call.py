@@ -2,6 +2,7 @@
 
 import warnings
 import weakref
+from collections.abc import Mapping
 from typing import Any
 
 import torch
@@ -42,6 +43,20 @@ def checked_chunk_size(chunk_size: Any) -> int | None:
     if chunk_size < 1:
         raise PsgValueError(f"chunk_size must be a positive integer or None, not {chunk_size}")
     return int(chunk_size)
+
+
+def check_names(job: Job, values: Any, argument: str, what: str) -> None:
+    """Checks that an argument maps the name of each trainable parameter, and no other, to `what`."""
+    if not isinstance(values, Mapping):
+        raise PsgTypeError(f"{argument} must map parameter names to {what}, not be a {type(values).__name__}")
+    missing, extra = [n for n in job.parameters if n not in values], [n for n in values if n not in job.parameters]
+    if missing or extra:
+        faults = [f"it lacks {_some(missing)}"] * bool(missing) + [f"{_some(extra)} are not among them"] * bool(extra)
+        raise PsgValueError(f"{argument} must have the names of the trainable parameters, but {' and '.join(faults)}")
+
+
+def _some(names: list[Any]) -> str:
+    return f"{names[:8]} and {len(names) - 8} more" if len(names) > 8 else str(names)
 
 
 def _common_device(parameters: dict[str, Tensor], tensors: dict[str, Tensor]) -> torch.device:

@@ -10,7 +10,9 @@ from psg import _call
 from psg._loss import LossFn
 from psg._table import table
 from psg.factors._backend import Backend
-from psg.transforms.job import Job, Use
+from psg.factors._gradient import is_empty
+from psg.factors._plan import Plan
+from psg.transforms.job import Job, Sink, Use
 from psg.transforms.ladder import Ladder
 
 _FAST_TO_SLOW = ("unused", "rule", "vmap", "loop")
@@ -19,11 +21,13 @@ _FAST_TO_SLOW = ("unused", "rule", "vmap", "loop")
 class Explanation:
     """Prints as a table. `routes` is `{name: "rule" | "vmap" | "loop" | "unused"}`, the slowest route of its uses."""
 
-    def __init__(self, job: Job, uses: Iterable[Use], loops: Iterable[str], backend: str) -> None:
+    def __init__(self, job: Job, uses: Iterable[Use], loops: Iterable[str], backend: str, planner: "_Planner") -> None:
         self.routes = dict.fromkeys(job.parameters, "unused")
         self._shapes = {name: parameter.shape for name, parameter in job.parameters.items()}
         self._rules: dict[str, list[str]] = {name: [] for name in job.parameters}
         self._loops, self._backend = list(loops), backend
+        self._plans = {name: (method, _in_units(size)) for name, (method, size) in planner.plans.items()}
+        self._held = _in_units(planner.held_bytes)
         for use in uses:
             self.routes[use.name] = max(self.routes[use.name], use.route, key=_FAST_TO_SLOW.index)
             if use.route == "rule":
@@ -31,7 +35,13 @@ class Explanation:
 
     def __repr__(self) -> str:
         rows = [
-            (name, str(list(self._shapes[name])), route, ", ".join(sorted(self._rules[name])))
+            (
+                name,
+                str(list(self._shapes[name])),
+                route,
+                ", ".join(sorted(self._rules[name])),
+                *self._plans.get(name, ("", "")),
+            )
             for name, route in self.routes.items()
         ]
         values = dict.fromkeys(sorted(set(self.routes.values()), key=_FAST_TO_SLOW.index), 0)
@@ -39,20 +49,37 @@ class Explanation:
             values[route] += self._shapes[name].numel()
         total = sum(values.values())
         shares = ", ".join(f"{route} {count / max(1, total):.1%}" for route, count in values.items())
-        lines = [table(("parameter", "shape", "route", "rules"), rows), ""]
+        lines = [table(("parameter", "shape", "route", "rules", "norm by", "held"), rows), ""]
         lines.append(f"{total:,} values: {shares}. Backend: {self._backend}.")
+        lines.append(f"clipped_grads holds at most {self._held} of factors and stored gradients.")
         return "\n".join(lines + [f"Looped because {reason}." for reason in self._loops])
 
 
-class _Discard:
+class _Planner(Sink):
+    """Asks the cost model as a reduction would. `plans` has each parameter's method and bytes in its largest pass."""
+
+    def __init__(self, job: Job, backend: Backend) -> None:
+        self._job, self._backend = job, backend
+        self.plans: dict[str, tuple[str, int]] = {}
+        self.held_bytes = 0
+
     def begin(self, rows: Sequence[int]) -> None:
-        pass
+        self._open: dict[str, Plan] = {}
 
     def add(self, name: str, gradient: Any) -> None:
-        pass
+        if not is_empty(gradient):
+            self._open.setdefault(name, Plan(self._job.parameters[name], self._backend)).add(gradient)
 
     def end(self, losses: Tensor) -> None:
-        pass
+        self.held_bytes = max(self.held_bytes, len(losses) * sum(plan.held_bytes for plan in self._open.values()))
+        for name, plan in self._open.items():
+            found = "store" if plan.is_one_tensor else plan.method, len(losses) * plan.held_bytes
+            self.plans[name] = max(self.plans.get(name, found), found, key=lambda pair: pair[1])
+
+
+def _in_units(size: int) -> str:
+    power = min(3, (max(1, size).bit_length() - 1) // 10)
+    return f"{size / 1024**power:.1f} {('KiB', 'MiB', 'GiB')[power - 1]}" if power else f"{size} B"
 
 
 def explain(
@@ -60,7 +87,8 @@ def explain(
 ) -> Explanation:
     """Runs the batch as `per_sample_grads` would, and reports the route of each trainable parameter.
 
-    It materialises no factor, and leaves the model and torch's random generators as they were.
+    The table also has how `grad_norms` and `clipped_grads` would reduce each gradient, and the memory that they would
+    hold for it. It materialises no factor, and leaves the model and torch's random generators as they were.
 
     >>> import psg, torch
     >>> batch = torch.randn(8, 4), torch.randint(3, (8,))
@@ -69,8 +97,8 @@ def explain(
     """
     job = _call.prepare(model, batch, loss_fn, chunk_size)
     chosen = Backend(backend, job.device)
-    ladder = Ladder(job, _Discard())
+    ladder = Ladder(job, planner := _Planner(job, chosen))
     on_cpu = job.device.type == "cpu"
     with torch.random.fork_rng([] if on_cpu else [job.device], device_type="cuda" if on_cpu else job.device.type):
         ladder.run()
-    return Explanation(job, ladder.uses, ladder.loops, chosen.name)
+    return Explanation(job, ladder.uses, ladder.loops, chosen.name, planner)

@@ -6,7 +6,7 @@ from typing import Any
 
 from torch import Tensor
 
-from psg import _memory
+from psg import _call, _memory
 from psg._errors import PsgMemoryError, PsgTypeError, PsgValueError
 from psg.transforms.job import Job
 
@@ -21,18 +21,12 @@ def check_room(job: Job) -> None:
         raise PsgMemoryError(
             f"the result would take {size / 1e9:,.1f} GB ({job.samples.size:,} samples x {count:,} values), and "
             f"{job.device} has {room / 1e9:,.1f} GB available. Pass fewer samples a call; chunk_size does not shrink "
-            "the result. A clipped sum or norms need no such result: that is the job of the planned clipped_grads and "
-            "grad_norms."
+            "the result. clipped_grads and grad_norms give a clipped sum or norms without it."
         )
 
 
 def check_out(job: Job, out: Any) -> None:
-    if not isinstance(out, Mapping):
-        raise PsgTypeError(f"out must map parameter names to tensors, as a result does, not be a {type(out).__name__}")
-    missing, extra = [n for n in job.parameters if n not in out], [n for n in out if n not in job.parameters]
-    if missing or extra:
-        faults = [f"it lacks {missing}"] * bool(missing) + [f"{extra} are not among them"] * bool(extra)
-        raise PsgValueError(f"out must have the names of the trainable parameters, but {' and '.join(faults)}")
+    _call.check_names(job, out, "out", "tensors, as a result does")
     for name, parameter in job.parameters.items():
         tensor = out[name]
         if not isinstance(tensor, Tensor):

@@ -12,7 +12,7 @@ from psg._loss import LossFn
 from psg.factors._backend import Backend
 from psg.factors._base import take, write
 from psg.transforms import torch_internals
-from psg.transforms.job import Job
+from psg.transforms.job import Job, Sink
 
 
 def per_sample_grads(
@@ -62,7 +62,7 @@ def _writable(tensor: Tensor) -> contextlib.AbstractContextManager[Any]:
     return torch.inference_mode() if tensor.is_inference() else contextlib.nullcontext()
 
 
-class _Materialiser:
+class _Materialiser(Sink):
     """A sink that writes gradients into their rows of the result."""
 
     def __init__(self, job: Job, backend: Backend, out: Mapping[str, Tensor]) -> None:

@@ -18,7 +18,6 @@ from psg.factors._channel_sum import CHANNEL_SUM
 from psg.factors._outer import OUTER
 from psg.factors._patches import WEIGHT_GRADS
 from psg.factors._rows import SCATTER_ROWS
-from psg.factors._trial import Trial
 
 _DTYPES = (torch.bfloat16, torch.float32, torch.float16)
 # Compiling dominates on a GPU. No case starts after this long, so that the whole ends within five minutes.
@@ -81,8 +80,7 @@ def cases(dtype: torch.dtype, full: bool) -> Iterator[Case]:
 def _measure(case: Case, device: torch.device) -> tuple[str, ...]:
     full = is_gpu(device)
     try:
-        functions = (case.kernel.launch, case.kernel.reference)
-        trial = Trial(*functions, case.inputs, case.outputs, case.options, device, max_samples=16 if full else 2)
+        trial = case.kernel.trial(case.inputs, case.outputs, case.options, device, max_samples=16 if full else 2)
         error = trial.error()
         if error > trial.tolerance:
             return f"{error:.0e}", "", "", "", "WRONG"

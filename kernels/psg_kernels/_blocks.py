@@ -10,9 +10,9 @@ _CPU_BLOCK = 1 << 20
 _GPU_BLOCK = 1 << 26
 
 
-def blocks(batch: Tensor, values_per_sample: int) -> Iterator[slice]:
+def blocks(batch: Tensor, values_per_sample: int, at_least: int = 0) -> Iterator[slice]:
     """Slices of `batch`'s first axis, each small enough for a temporary of `values_per_sample` values a sample."""
-    budget = _CPU_BLOCK if batch.is_cpu else _GPU_BLOCK
+    budget = max(at_least, _CPU_BLOCK if batch.is_cpu else _GPU_BLOCK)
     step = max(1, budget // max(1, values_per_sample))
     return (slice(start, start + step) for start in range(0, batch.shape[0], step))
 
@@ -20,6 +20,11 @@ def blocks(batch: Tensor, values_per_sample: int) -> Iterator[slice]:
 def wide(dtype: torch.dtype) -> torch.dtype:
     """The dtype in which values of `dtype` are added up."""
     return torch.promote_types(dtype, torch.float32)
+
+
+def widened(operand: Tensor, out: Tensor) -> Tensor:
+    """On a CPU, a 16-bit operand in the dtype of a wider result, so that no product is rounded to 16 bits."""
+    return operand.to(out.dtype) if operand.is_cpu and operand.itemsize < out.itemsize else operand
 
 
 def store(out: Tensor, value: Tensor, accumulate: bool) -> None:

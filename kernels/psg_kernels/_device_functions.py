@@ -7,9 +7,10 @@ INTERPRETED branches work on the bits instead, and are absent from compiled code
 import triton
 import triton.language as tl
 
-from psg_kernels import _launch
+from psg_kernels import _launch, _weights
 
 INTERPRETED = tl.constexpr(_launch.INTERPRETED)
+_SMALLEST = tl.constexpr(_weights.SMALLEST)
 
 
 @triton.jit
@@ -45,6 +46,14 @@ def dot(left: tl.tensor, right: tl.tensor, total: tl.tensor, PRECISION: tl.const
     if PRECISION == "tf32":
         left, right = _round_to_tf32(left), _round_to_tf32(right)
     return tl.dot(left, right, total, input_precision=PRECISION)
+
+
+@triton.jit
+def weigh(values: tl.tensor, weights: tl.tensor) -> tl.tensor:
+    """fp32 `values` times float64 `weights`, which may be too small for fp32. A weight of zero also removes a NaN."""
+    is_small = tl.abs(weights) < _SMALLEST
+    shifted = tl.where(is_small, weights * (1 / _SMALLEST), weights).to(tl.float32)
+    return tl.where(weights != 0, values * tl.where(is_small, _SMALLEST, 1.0) * shifted, 0.0)
 
 
 @triton.jit

@@ -13,6 +13,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from psg_kernels._blocks import wide
+
 # Read once, as triton.jit does when it decorates the kernels.
 INTERPRETED: bool = triton.knobs.runtime.interpret
 
@@ -20,6 +22,9 @@ INTERPRETED: bool = triton.knobs.runtime.interpret
 _PROGRAMS_PER_SAMPLE = 64
 # ...but only while each part keeps enough tile steps to pay for writing and adding up partial sums.
 _STEPS_PER_SPLIT = 16
+# A sum over samples has no batch axis to fill a GPU with, so the samples are dealt out among up to this many programs.
+_PROGRAMS_PER_SUM = 264
+_MAX_SAMPLE_PARTS = 16
 
 
 class Tile(NamedTuple):
@@ -52,6 +57,22 @@ CONV_TILES = {
     "sm_90": _NVIDIA_CONV | {"ieee": Tile(64, 64, 16, 8, 3)},
     "sm_100": _NVIDIA_CONV,
     "gfx942": {"half": Tile(128, 64, 32, 4, 2), "ieee": Tile(128, 64, 16, 4, 2)},
+    "interpreter": MATMUL_TILES["interpreter"],
+}
+
+# The reductions keep two accumulators: a sample's tile and the total, or two Gram tiles. "tf32" is for tf32x3 too.
+_NVIDIA_SUM = {"half": Tile(128, 128, 32, 8, 4), "tf32": Tile(64, 64, 16, 8, 3), "ieee": Tile(64, 64, 16, 8, 3)}
+SUM_TILES = {
+    **dict.fromkeys(("sm_80", "sm_86"), _NVIDIA_SUM | {"half": Tile(128, 64, 32, 8, 4)}),
+    **dict.fromkeys(("sm_90", "sm_100"), _NVIDIA_SUM),
+    "gfx942": {"half": Tile(128, 64, 32, 4, 2), "ieee": Tile(64, 64, 16, 4, 2)},
+    "interpreter": MATMUL_TILES["interpreter"],
+}
+_NVIDIA_GRAM = {"half": Tile(64, 64, 64, 4, 3), "tf32": Tile(64, 64, 16, 8, 3), "ieee": Tile(64, 64, 16, 8, 3)}
+GRAM_TILES = {
+    **dict.fromkeys(("sm_80", "sm_86", "sm_100"), _NVIDIA_GRAM | {"half": Tile(64, 64, 32, 4, 4)}),
+    "sm_90": _NVIDIA_GRAM,
+    "gfx942": {"half": Tile(64, 64, 64, 4, 2), "ieee": Tile(64, 64, 16, 4, 2)},
     "interpreter": MATMUL_TILES["interpreter"],
 }
 
@@ -103,11 +124,16 @@ def split(steps: int, tiles: int) -> tuple[int, int]:
     return cdiv(steps, steps_per_part), steps_per_part
 
 
+def sample_parts(arch: str, tiles: int) -> int:
+    """Among how many programs a sum over samples is divided, if its result has `tiles`."""
+    return 2 if arch == "interpreter" else max(1, min(_MAX_SAMPLE_PARTS, _PROGRAMS_PER_SUM // tiles))
+
+
 def destination(out: Tensor, parts: int) -> Tensor:
-    """Where a kernel writes: `out` itself, or fp32 partial sums [B * parts, ...] for `combine` to add up."""
+    """Where a kernel writes: `out` itself, or wide partial sums [B * parts, ...] for `combine` to add up."""
     if parts == 1:
         return out
-    return out.new_empty((out.shape[0] * parts, *out.shape[1:]), dtype=torch.float32)
+    return out.new_empty((out.shape[0] * parts, *out.shape[1:]), dtype=wide(out.dtype))
 
 
 def combine(written: Tensor, out: Tensor, accumulate: bool) -> None:
@@ -117,7 +143,7 @@ def combine(written: Tensor, out: Tensor, accumulate: bool) -> None:
     partial_sums = written.view(out.shape[0], -1, *out.shape[1:])
     if accumulate:
         out.add_(partial_sums.sum(1))
-    elif out.dtype == torch.float32:
+    elif out.dtype == written.dtype:
         torch.sum(partial_sums, 1, out=out)
     else:
         out.copy_(partial_sums.sum(1))

@@ -1,12 +1,10 @@
 """Triton kernels for the per-sample weight gradients of convolutions with 1 to 3 spatial axes.
 
-A *pixel* is a flat index into g's spatial axes, and a *tap* a flat index into the filter's. The kernels find the
-element of x for each pair themselves, so no unfolded copy of x exists.
+The kernels find the element of x for each pixel and tap themselves, so no unfolded copy of x exists.
 """
 
 import functools
 import math
-from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -17,7 +15,9 @@ from torch import Tensor
 from psg_kernels import _launch
 from psg_kernels._device_functions import dot, unpack_strides, widen, write
 from psg_kernels._launch import cdiv, fit, launch, operand
+from psg_kernels._pixels import is_flat, locate, spatial_offset
 from psg_kernels.linear_triton import outer_at
+from psg_kernels.product import Window
 
 # A depthwise program keeps one tile of sums in registers for each of its taps.
 _MAX_TAPS = 9
@@ -49,9 +49,9 @@ def weight_grads(
     fp32_precision = torch.backends.cudnn.conv.fp32_precision  # type: ignore[attr-defined]
     B, N, c_out, *g_sizes = g.shape
     c_in, filter_sizes, pixels = out.shape[2], tuple(out.shape[3:]), math.prod(g_sizes)
-    flat = _is_flat(g)
+    flat = is_flat(g)
     pointwise = math.prod((*filter_sizes, *stride)) == 1 and not any(padding) and g.shape[3:] == x.shape[3:]
-    if pointwise and groups == 1 and N == 1 and flat and _is_flat(x):
+    if pointwise and groups == 1 and N == 1 and flat and is_flat(x):
         g, x = g.view(B, c_out, pixels).mT, x.view(B, c_in, pixels).mT
         outer_at(fp32_precision, g, x, out.view(B, c_out, c_in), accumulate=accumulate)
         return
@@ -88,24 +88,11 @@ def weight_grads(
         parts,
         _launch.loop_bound(steps),
         FILTER=filter_sizes,
-        STRIDE=tuple(stride),
-        PADDING=tuple(padding),
-        DILATION=tuple(dilation),
+        WINDOW=Window(filter_sizes, tuple(stride), tuple(padding), tuple(dilation)),
         ACCUMULATE=accumulate and parts == 1,
         **options,
     )
     _launch.combine(written, out, accumulate)
-
-
-def _is_flat(x: Tensor) -> bool:
-    """Whether a pixel's offset is its index times the last stride."""
-    return _strides_nest(x.shape[3:], x.stride()[3:])
-
-
-@functools.lru_cache(maxsize=1024)
-def _strides_nest(sizes: Sequence[int], strides: Sequence[int]) -> bool:
-    last = strides[-1] if sizes[-1] > 1 else 0
-    return all(n == 1 or strides[axis] == last * math.prod(sizes[axis + 1 :]) for axis, n in enumerate(sizes))
 
 
 @functools.lru_cache(maxsize=1024)
@@ -157,46 +144,6 @@ def _plan_depthwise(arch: str, c_out: int, groups: int, taps: int, channels_last
     return cdiv(c_out, block_c) * cdiv(taps, block_k), options
 
 
-@triton.jit
-def _spatial_offset(index: tl.tensor, sizes: tl.tuple, strides: tl.tuple) -> tl.tensor:
-    """The offset of a flat index over `sizes`, which are the axes from 3 on of a tensor with `strides`."""
-    offset = tl.full((), 0, tl.int64)
-    for axis in tl.static_range(len(strides) - 4, 0, -1):
-        offset = offset + index % sizes[axis] * strides[3 + axis]
-        index = index // sizes[axis]
-    return offset + index * strides[3]
-
-
-@triton.jit
-def _locate(
-    pixel: tl.tensor,
-    tap: tl.tensor,
-    g_sizes: tl.tuple,
-    x_sizes: tl.tuple,
-    x_strides: tl.tuple,
-    FILTER: tl.constexpr,
-    STRIDE: tl.constexpr,
-    PADDING: tl.constexpr,
-    DILATION: tl.constexpr,
-) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
-    """The pixel's and the tap's shares of the offset into x, and whether their sum lies inside x.
-
-    The shares stay apart so that the tap's, which is the same at every step, is computed once.
-    """
-    pixel_offset, tap_offset, inside = tl.full((), 0, tl.int64), tl.full((), 0, tl.int64), tl.full((), 1, tl.int1)
-    for axis in tl.static_range(len(g_sizes) - 1, -1, -1):
-        o, k = pixel, tap
-        if axis > 0:
-            o, k = pixel % g_sizes[axis], tap % FILTER[axis]
-            pixel, tap = pixel // g_sizes[axis], tap // FILTER[axis]
-        corner, reach = o * STRIDE[axis] - PADDING[axis], k * DILATION[axis]
-        pixel_offset = pixel_offset + corner * x_strides[3 + axis]
-        tap_offset = tap_offset + reach * x_strides[3 + axis]
-        # Unsigned, a negative position is a large one, which saves a comparison.
-        inside = inside & ((corner + reach).to(tl.uint32) < tl.cast(x_sizes[axis], tl.uint32))
-    return pixel_offset, tap_offset, inside
-
-
 @triton.jit(do_not_specialize=["N", "pixels", "parts", "steps"])
 def implicit_gemm_kernel(
     g: tl.tensor,
@@ -215,9 +162,7 @@ def implicit_gemm_kernel(
     parts: tl.tensor,
     steps: tl.tensor,
     FILTER: tl.constexpr,
-    STRIDE: tl.constexpr,
-    PADDING: tl.constexpr,
-    DILATION: tl.constexpr,
+    WINDOW: tl.constexpr,
     ACCUMULATE: tl.constexpr,
     PIXEL_UNIT: tl.constexpr,
     GROUPS: tl.constexpr,
@@ -253,7 +198,7 @@ def implicit_gemm_kernel(
         step = part % parts * steps + offset
         n, pixel = step // steps_per_image, step % steps_per_image * BLOCK_O + tl.arange(0, BLOCK_O)
         is_pixel = pixel < tl.where(n < N, pixels, 0)
-        g_offset = n * g_strides[1] + _spatial_offset(pixel, g_sizes, g_strides)
+        g_offset = n * g_strides[1] + spatial_offset(pixel, g_sizes, g_strides)
         if len(g_strides) == 4:
             # Tiles of one shape and order share a thread layout, and g's wide loads would scatter the gather of x.
             mask = is_pixel[:, None] & is_row[None, :]
@@ -261,15 +206,13 @@ def implicit_gemm_kernel(
         else:
             g_tile = tl.load(g[:, None] + g_offset[None, :], is_row[:, None] & is_pixel[None, :], other=0.0)
         # Pixels are the last axis, along which the compiler lays out threads unless it sees contiguous channels.
-        pixel_offset, tap_offset, inside = _locate(
-            pixel[None, :], tap[:, None], g_sizes, x_sizes, x_strides, FILTER, STRIDE, PADDING, DILATION
-        )
+        pixel_offset, tap_offset, inside = locate(pixel[None, :], tap[:, None], g_sizes, x_sizes, x_strides, WINDOW)
         patches = x + tap_offset + (n * x_strides[1] + pixel_offset)
         x_tile = tl.load(patches, inside & is_column[:, None] & is_pixel[None, :], other=0.0)
         total = dot(g_tile, tl.trans(x_tile), total, PRECISION)
 
     out += part * out_strides[0] + (group * C_OUT + m) * out_strides[1]
-    column_offset = ci * out_strides[2] + _spatial_offset(tap, FILTER, out_strides)
+    column_offset = ci * out_strides[2] + spatial_offset(tap, FILTER, out_strides)
     write(out[:, None] + column_offset[None, :], total, is_row[:, None] & is_column[None, :], ACCUMULATE)
 
 
@@ -291,9 +234,7 @@ def depthwise_kernel(
     parts: tl.tensor,
     steps: tl.tensor,
     FILTER: tl.constexpr,
-    STRIDE: tl.constexpr,
-    PADDING: tl.constexpr,
-    DILATION: tl.constexpr,
+    WINDOW: tl.constexpr,
     ACCUMULATE: tl.constexpr,
     C_OUT: tl.constexpr,
     MULTIPLIER: tl.constexpr,
@@ -318,17 +259,15 @@ def depthwise_kernel(
         step = part % parts * steps + offset
         n, pixel = step // steps_per_image, step % steps_per_image * BLOCK_O + tl.arange(0, BLOCK_O)[None, :]
         mask = (c < C_OUT) & (pixel < tl.where(n < N, pixels, 0))
-        g_tile = widen(tl.load(g + (n * g_strides[1] + _spatial_offset(pixel, g_sizes, g_strides)), mask, other=0.0))
+        g_tile = widen(tl.load(g + (n * g_strides[1] + spatial_offset(pixel, g_sizes, g_strides)), mask, other=0.0))
         updated = ()
         for k in tl.static_range(BLOCK_K):
-            pixel_offset, tap_offset, inside = _locate(
-                pixel, first_tap + k, g_sizes, x_sizes, x_strides, FILTER, STRIDE, PADDING, DILATION
-            )
+            pixel_offset, tap_offset, inside = locate(pixel, first_tap + k, g_sizes, x_sizes, x_strides, WINDOW)
             x_tile = widen(tl.load(x + (n * x_strides[1] + pixel_offset) + tap_offset, mask & inside, other=0.0))
             updated = updated + (totals[k] + g_tile * x_tile,)  # type: ignore[assignment]  # noqa: RUF005
         totals = updated
 
     out += part * out_strides[0] + c * out_strides[1]
     for k in tl.static_range(BLOCK_K):
-        pointers = out + _spatial_offset(first_tap + k, FILTER, out_strides)
+        pointers = out + spatial_offset(first_tap + k, FILTER, out_strides)
         write(pointers, tl.sum(totals[k], 1, keep_dims=True), c < tl.where(first_tap + k < TAPS, C_OUT, 0), ACCUMULATE)

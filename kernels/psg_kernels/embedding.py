@@ -1,9 +1,10 @@
-"""Per-sample gradients of an embedding table, in plain torch."""
+"""Per-sample gradients of an embedding table and their weighted sum, in plain torch."""
 
 import torch
 from torch import Tensor
 
-from psg_kernels._blocks import wide
+from psg_kernels._blocks import blocks, wide
+from psg_kernels._weights import scaled
 
 
 def scatter_rows(ids: Tensor, g: Tensor, out: Tensor, *, padding_idx: int | None, accumulate: bool) -> None:
@@ -28,3 +29,10 @@ def scatter_rows(ids: Tensor, g: Tensor, out: Tensor, *, padding_idx: int | None
     slots = ids.new_empty(out.shape[:2]).scatter_(1, ids, slots).gather(1, ids)
     sums = torch.zeros_like(g).index_add_(0, slots.flatten(), g)
     out[samples, ids] = (out[samples, ids] + sums[slots]).to(out.dtype)
+
+
+def rows_sum(ids: Tensor, g: Tensor, weights: Tensor, total: Tensor) -> None:
+    """`total[ids[b, t]] += weights[b] * g[b, t]` for total [V, d]. Where a weight is zero, g may hold anything."""
+    for rows in blocks(g, g.shape[1] * g.shape[2]):
+        values = scaled(g[rows], weights[rows], total.dtype).flatten(0, 1).to(total.dtype)
+        total.index_add_(0, ids[rows].flatten(), values)

@@ -1,4 +1,4 @@
-"""The Triton kernel for the per-sample gradients of an embedding table.
+"""The Triton kernel for the per-sample gradients of an embedding table and their weighted sum.
 
 Each sample's ids are sorted, so that equal ones form a run. The program in whose block a run starts adds up the
 whole run and writes its row once: there are no atomics, and every row of g is read once.
@@ -9,7 +9,7 @@ import triton.language as tl
 from torch import Tensor
 
 from psg_kernels import _launch
-from psg_kernels._device_functions import unpack_strides, widen, write
+from psg_kernels._device_functions import unpack_strides, weigh, widen, write
 from psg_kernels._launch import cdiv, fit, launch, operand
 
 
@@ -20,6 +20,21 @@ def scatter_rows(ids: Tensor, g: Tensor, out: Tensor, *, padding_idx: int | None
     """
     if not accumulate:
         out.zero_()
+    _scatter(ids, g, None, out, padding_idx, accumulate)
+
+
+def rows_sum(ids: Tensor, g: Tensor, weights: Tensor, total: Tensor) -> None:
+    """`total[ids[b, t]] += weights[b] * g[b, t]` for total [V, d]. Where a weight is zero, g may hold anything."""
+    g = g.flatten(0, 1)
+    _scatter(
+        ids.reshape(1, -1), g.as_strided((1, *g.shape), (0, *g.stride())), weights.contiguous(), total[None], None, True
+    )
+
+
+def _scatter(
+    ids: Tensor, g: Tensor, weights: Tensor | None, out: Tensor, padding_idx: int | None, accumulate: bool
+) -> None:
+    """With `weights`, the one sample's tokens fall into as many equal spans, each with a weight."""
     if g.numel() == 0 or out.numel() == 0:
         return
     B, T, d = g.shape
@@ -33,6 +48,8 @@ def scatter_rows(ids: Tensor, g: Tensor, out: Tensor, *, padding_idx: int | None
         *operand(out),
         sorted_ids,
         tokens,
+        weights,
+        1 if weights is None else T // len(weights),
         T,
         out.shape[1],
         -1 if padding_idx is None else padding_idx,
@@ -43,7 +60,23 @@ def scatter_rows(ids: Tensor, g: Tensor, out: Tensor, *, padding_idx: int | None
     )
 
 
-@triton.jit(do_not_specialize=["T", "V", "padding_idx"])
+@triton.jit
+def _load_rows(
+    g: tl.tensor,
+    g_t: tl.tensor,
+    token: tl.tensor,
+    is_token: tl.tensor,
+    mask: tl.tensor,
+    weights: tl.tensor,
+    span: tl.tensor,
+) -> tl.tensor:
+    values = widen(tl.load(g + token * g_t, is_token & mask, other=0.0))
+    if weights is not None:
+        values = weigh(values, tl.load(weights + token // span, is_token, other=0.0))
+    return values
+
+
+@triton.jit(do_not_specialize=["span", "T", "V", "padding_idx"])
 def scatter_rows_kernel(
     g: tl.tensor,
     g_codes: tl.tuple,
@@ -53,6 +86,8 @@ def scatter_rows_kernel(
     OUT_UNITS: tl.constexpr,
     sorted_ids: tl.tensor,
     tokens: tl.tensor,
+    weights: tl.tensor,
+    span: tl.tensor,
     T: tl.tensor,
     V: tl.tensor,
     padding_idx: tl.tensor,
@@ -84,7 +119,7 @@ def scatter_rows_kernel(
     walking = starts_run
     while tl.max(walking.to(tl.int32)) > 0:
         token = tl.load(tokens + place, walking, other=0)
-        total += widen(tl.load(g + token * g_t, walking & (d < D), other=0.0))
+        total += _load_rows(g, g_t, token, walking, d < D, weights, span)
         place += 1
         walking &= tl.load(sorted_ids + place, place < end, other=-1) == row
 
@@ -96,7 +131,7 @@ def scatter_rows_kernel(
         while tl.load(sorted_ids + end, end < T, other=-1) == last_row:
             in_run = tl.load(sorted_ids + end + lanes, end + lanes < T, other=-1) == last_row
             token = tl.load(tokens + end + lanes, in_run, other=0)
-            rest += widen(tl.load(g + token * g_t, in_run & (d < D), other=0.0))
+            rest += _load_rows(g, g_t, token, in_run, d < D, weights, span)
             end += BLOCK_T
         total += tl.where(starts_last, tl.sum(rest, 0, keep_dims=True), 0.0)
     write(out + b * out_b + row * out_v + d * out_d, total, starts_run & (d < D), ACCUMULATE)

@@ -3,12 +3,12 @@
 import torch
 from torch import Tensor
 
-from psg_kernels._blocks import blocks, store, wide
+from psg_kernels._blocks import blocks, store, wide, widened
 
 
 def outer(g: Tensor, a: Tensor, out: Tensor, *, accumulate: bool) -> None:
     """`out[b] (+)= g[b].T @ a[b]` for g [B, T, p], a [B, T, d] and out [B, p, d]."""
-    g = g.transpose(1, 2)
+    g, a = widened(g, out).transpose(1, 2), widened(a, out)
     if g.shape[2] == 1:
         # One token makes this a broadcast product, which writes each value once where a GEMM writes it twice.
         g, a = g.to(out.dtype).contiguous(), a.to(out.dtype).contiguous()

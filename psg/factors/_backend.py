@@ -27,6 +27,11 @@ class Kernel:
     """A torch function of `psg_kernels`, and its Triton twin of the same name."""
 
     reference: Callable[..., None]
+    reduces: bool = False  # its tensors of one or two axes are ids, or float64 weights and squared norms
+    total: bool = False  # its last output is a sum over samples, with no batch axis
+    # For a trial: from its arguments, the number of rows that its ids choose among.
+    rows: Callable[[Sequence[Any], Sequence[Any]], int] = lambda inputs, outputs: outputs[0].shape[1]
+    ascending_ids: bool = False
 
     @property
     def name(self) -> str:
@@ -35,6 +40,31 @@ class Kernel:
     def launch(self, *args: Any, **options: Any) -> None:
         module = importlib.import_module(f"{self.reference.__module__}_triton")
         getattr(module, self.reference.__name__)(*args, **options)
+
+    def launch_or_explain(self, *args: Any, **options: Any) -> None:
+        try:
+            self.launch(*args, **options)
+        except Exception as error:
+            if is_out_of_memory(error):
+                raise
+            raise PsgRuntimeError(
+                f"the Triton kernel {self.name} failed ({summary(error)}). backend='torch' does without it."
+            ) from error
+
+    def layouts(self, outputs: Sequence[Tensor]) -> Sequence[Tensor]:
+        """The outputs, each with a batch axis."""
+        return (*outputs[:-1], outputs[-1][None]) if self.total else outputs
+
+    def trial(
+        self,
+        inputs: Sequence[Tensor | None],
+        outputs: Sequence[Tensor],
+        options: dict[str, Any],
+        device: torch.device,
+        **limits: int,
+    ) -> _trial.Trial:
+        form = _trial.Form(self.total, self.rows(inputs, outputs), self.ascending_ids)
+        return _trial.Trial(self.launch, self.reference, inputs, self.layouts(outputs), options, device, form, **limits)
 
 
 @functools.cache
@@ -82,59 +112,80 @@ class Backend:
         self._timed = not (_untimed.get() or torch.are_deterministic_algorithms_enabled())
 
     def run(self, kernel: Kernel, inputs: Sequence[Tensor | None], outputs: Sequence[Tensor], **options: Any) -> None:
-        if self.name == "torch" or not self._use_triton(kernel, inputs, outputs, options):
-            kernel.reference(*inputs, *outputs, **options)
-            return
-        try:
-            kernel.launch(*inputs, *outputs, **options)
-        except Exception as error:
-            if is_out_of_memory(error):
-                raise
-            raise PsgRuntimeError(
-                f"the Triton kernel {kernel.name} failed ({summary(error)}). backend='torch' does without it."
-            ) from error
+        self.pick(kernel, inputs, outputs, options)(*inputs, *outputs, **options)
+
+    def pick(
+        self,
+        kernel: Kernel,
+        inputs: Sequence[Tensor | None],
+        outputs: Sequence[Tensor],
+        options: dict[str, Any],
+        *,
+        timed: bool = True,
+    ) -> Callable[..., None]:
+        """The twin for such a call. Unless `timed`, it is Triton's wherever that is right."""
+        if self.name == "torch" or not self._use_triton(kernel, inputs, outputs, options, timed and self._timed):
+            return kernel.reference
+        return kernel.launch_or_explain
+
+    def may_have_any(self, mask: Tensor) -> bool:
+        """Whether work for the samples in `mask` must be started. Triton's kernels look at a mask on the device."""
+        return self.name != "torch" or _is_capturing(mask) or bool(mask.any())
 
     def _use_triton(
-        self, kernel: Kernel, inputs: Sequence[Tensor | None], outputs: Sequence[Tensor], options: dict[str, Any]
+        self,
+        kernel: Kernel,
+        inputs: Sequence[Tensor | None],
+        outputs: Sequence[Tensor],
+        options: dict[str, Any],
+        timed: bool,
     ) -> bool:
-        if any(t is not None and t.dtype not in _TRITON_DTYPES for t in (*inputs, *outputs)):
+        tensors = [t for t in (*inputs, *kernel.layouts(outputs)) if t is not None]
+        if any(t.dtype not in _TRITON_DTYPES for t in tensors if t.ndim > 2 or not kernel.reduces):
             return False
         if self.name == "triton":
             return True
-        key = (kernel, _trial.shape_class(inputs, outputs, options))
+        first = tensors[0]
+        key = (kernel, _trial.shape_class(first.device, inputs, kernel.layouts(outputs), options))
         verdict = _verdicts.get(key)
-        if verdict is None or (self._timed and verdict.correct and verdict.faster is None):
-            if not outputs[0].numel() or _is_capturing(outputs[0]):
+        if verdict is None or (timed and verdict.correct and verdict.faster is None):
+            if not outputs[0].numel() or _is_capturing(first):
                 return False
             with _trial_lock:
-                verdict = _verdicts[key] = self._judge(kernel, inputs, outputs, options)
+                verdict = _verdicts[key] = _judge(kernel, inputs, outputs, options, first.device, timed)
         # A verdict's timing may stem from an earlier call, and must not leak into a run that has to repeat.
-        return verdict.correct and (not self._timed or bool(verdict.faster))
+        return verdict.correct and (not timed or bool(verdict.faster))
 
-    def _judge(
-        self, kernel: Kernel, inputs: Sequence[Tensor | None], outputs: Sequence[Tensor], options: dict[str, Any]
-    ) -> "_Verdict":
-        try:
-            trial = _trial.Trial(kernel.launch, kernel.reference, inputs, outputs, options, outputs[0].device)
-            error = trial.error()
-            if error <= trial.tolerance:
-                if not self._timed:
-                    return _Verdict(True, None)
-                triton_time, torch_time = trial.times()
-                return _Verdict(True, triton_time < torch_time)
-            fault = f"disagrees with its reference (relative error {error:.1e})"
-        except Exception as failure:
-            if is_out_of_memory(failure):
-                raise
-            fault = f"does not run ({summary(failure)})"
-        if (kernel, outputs[0].device) not in _warned:
-            _warned.add((kernel, outputs[0].device))
-            warnings.warn(
-                f"psg: the Triton kernel {kernel.name} {fault} on {outputs[0].device}, so torch takes its place for "
-                "such shapes. Results stay correct. `python -m psg selftest` shows more.",
-                stacklevel=2,
-            )
-        return _Verdict(False, None)
+
+def _judge(
+    kernel: Kernel,
+    inputs: Sequence[Tensor | None],
+    outputs: Sequence[Tensor],
+    options: dict[str, Any],
+    device: torch.device,
+    timed: bool,
+) -> "_Verdict":
+    try:
+        trial = kernel.trial(inputs, outputs, options, device)
+        error = trial.error()
+        if error <= trial.tolerance:
+            if not timed:
+                return _Verdict(True, None)
+            triton_time, torch_time = trial.times()
+            return _Verdict(True, triton_time < torch_time)
+        fault = f"disagrees with its reference (relative error {error:.1e})"
+    except Exception as failure:
+        if is_out_of_memory(failure):
+            raise
+        fault = f"does not run ({summary(failure)})"
+    if (kernel, device) not in _warned:
+        _warned.add((kernel, device))
+        warnings.warn(
+            f"psg: the Triton kernel {kernel.name} {fault} on {device}, so torch takes its place for "
+            "such shapes. Results stay correct. `python -m psg selftest` shows more.",
+            stacklevel=2,
+        )
+    return _Verdict(False, None)
 
 
 @dataclass(frozen=True)

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from psg._errors import PsgValueError
 from psg.factors._backend import Backend
+from psg_kernels.product import Window
 
 
 class Factor(abc.ABC):
@@ -23,6 +24,18 @@ class Factor(abc.ABC):
         if not holds or any(tensor.device != tensors[0].device for tensor in tensors):
             found = ", ".join(f"{list(tensor.shape)} on {tensor.device}" for tensor in tensors)
             raise PsgValueError(f"{type(self).__name__.lstrip('_')} takes {layout} on one device, but got {found}")
+
+
+class ProductFactor(Factor):
+    """A sum over tokens of outer products, in the form of `psg_kernels.product`."""
+
+    _g: Tensor
+    _x: Tensor
+    _window: Window
+
+    @abc.abstractmethod
+    def _like(self, g: Tensor, x: Tensor, groups: int) -> "ProductFactor":
+        """The same kind of factor on other operands."""
 
 
 def take(tensor: Tensor, samples: slice) -> Tensor:

@@ -5,13 +5,15 @@ import math
 from torch import Tensor
 
 from psg.factors._backend import Backend, Kernel
-from psg.factors._base import Factor, same_dtype, take
+from psg.factors._base import ProductFactor, same_dtype, take
 from psg_kernels import linear
+from psg_kernels.product import Window
 
 OUTER = Kernel(linear.outer)
+_LINEAR = Window()
 
 
-class Outer(Factor):
+class Outer(ProductFactor):
     """The sum over tokens of outer products: `left` [B, ..., p] and `right` [B, ..., d] stand for [B, p, d].
 
     For `y = x @ w.T` the weight's factor is `Outer(grad_y, x)`.
@@ -20,11 +22,14 @@ class Outer(Factor):
     def __init__(self, left: Tensor, right: Tensor) -> None:
         self._expect(left.ndim > 1 and left.shape[:-1] == right.shape[:-1], "[B, ..., p] and [B, ..., d]", left, right)
         self.shape = (left.shape[0], left.shape[-1], right.shape[-1])
-        self._left, self._right = left, right
+        g, x = same_dtype(left, right)
+        if g.ndim != 3:
+            lead = (len(g), math.prod(g.shape[1:-1]))
+            g, x = g.reshape(*lead, self.shape[1]), x.reshape(*lead, self.shape[2])
+        self._g, self._x, self._window = g, x, _LINEAR
 
     def _write(self, samples: slice, out: Tensor, accumulate: bool, backend: Backend) -> None:
-        lead = (out.shape[0], math.prod(self._left.shape[1:-1]))
-        g, a = same_dtype(take(self._left, samples), take(self._right, samples))
-        if g.ndim != 3:
-            g, a = g.reshape(*lead, self.shape[1]), a.reshape(*lead, self.shape[2])
-        backend.run(OUTER, (g, a), (out,), accumulate=accumulate)
+        backend.run(OUTER, (take(self._g, samples), take(self._x, samples)), (out,), accumulate=accumulate)
+
+    def _like(self, g: Tensor, x: Tensor, groups: int) -> "Outer":
+        return Outer(g, x)

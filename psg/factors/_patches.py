@@ -1,18 +1,18 @@
 """The factor of a convolution."""
 
 from collections.abc import Sequence
-from typing import Any
 
 from torch import Tensor
 
 from psg.factors._backend import Backend, Kernel
-from psg.factors._base import Factor, same_dtype, take
+from psg.factors._base import ProductFactor, same_dtype, take
 from psg_kernels import conv
+from psg_kernels.product import Window
 
 WEIGHT_GRADS = Kernel(conv.weight_grads)
 
 
-class Patches(Factor):
+class Patches(ProductFactor):
     """Outer products of `grad` [B, N, Cout, *O] with patches of `input` [B, N, Cin, *I], over 1 to 3 spatial axes.
 
     It stands for [B, Cout, Cin / groups, *kernel_size]. `padding` is the number of zeros before each axis; those
@@ -35,14 +35,12 @@ class Patches(Factor):
         fits = fits and grad.shape[:2] == input.shape[:2] and not (grad.shape[2] % groups or input.shape[2] % groups)
         self._expect(fits, f"[B, N, Cout, *O] and [B, N, Cin, *I] with {axes} axes and {groups} groups", grad, input)
         self.shape = (grad.shape[0], grad.shape[2], input.shape[2] // groups, *kernel_size)
-        self._grad, self._input = grad, input
-        self._geometry: dict[str, Any] = {
-            "stride": tuple(stride),
-            "padding": tuple(padding),
-            "dilation": tuple(dilation),
-            "groups": groups,
-        }
+        self._g, self._x = same_dtype(grad, input)
+        self._window = Window(tuple(kernel_size), tuple(stride), tuple(padding), tuple(dilation), groups)
 
     def _write(self, samples: slice, out: Tensor, accumulate: bool, backend: Backend) -> None:
-        operands = same_dtype(take(self._grad, samples), take(self._input, samples))
-        backend.run(WEIGHT_GRADS, operands, (out,), accumulate=accumulate, **self._geometry)
+        operands = take(self._g, samples), take(self._x, samples)
+        backend.run(WEIGHT_GRADS, operands, (out,), accumulate=accumulate, **self._window.options())
+
+    def _like(self, g: Tensor, x: Tensor, groups: int) -> "Patches":
+        return Patches(g, x, self._window.kernel, **self._window._replace(groups=groups).options())

@@ -22,10 +22,10 @@ class Rows(Factor):
         fits = ids.ndim > 0 and ids.shape == grad.shape[:-1] and ids.dtype in (torch.int32, torch.int64)
         self._expect(fits, "integers [B, ...] and gradients [B, ..., d]", ids, grad)
         self.shape = (ids.shape[0], num_rows, grad.shape[-1])
-        self._ids, self._grad = ids, grad
+        lead = (len(ids), math.prod(ids.shape[1:]))
+        self._ids, self._grad = ids.reshape(lead), grad.reshape(*lead, grad.shape[-1])
         self._padding_idx = None if padding_idx is None else padding_idx % num_rows
 
     def _write(self, samples: slice, out: Tensor, accumulate: bool, backend: Backend) -> None:
-        lead = (out.shape[0], math.prod(self._ids.shape[1:]))
-        operands = (take(self._ids, samples).reshape(lead), take(self._grad, samples).reshape(*lead, self.shape[2]))
+        operands = take(self._ids, samples), take(self._grad, samples)
         backend.run(SCATTER_ROWS, operands, (out,), padding_idx=self._padding_idx, accumulate=accumulate)

@@ -3,7 +3,7 @@
 import math
 import time
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -21,10 +21,12 @@ def _precision() -> tuple[str, str]:
     return torch.backends.cuda.matmul.fp32_precision, torch.backends.cudnn.conv.fp32_precision  # type: ignore[attr-defined]
 
 
-def shape_class(inputs: Sequence[Tensor | None], outputs: Sequence[Tensor], options: dict[str, Any]) -> tuple[Any, ...]:
+def shape_class(
+    device: torch.device, inputs: Sequence[Tensor | None], outputs: Sequence[Tensor], options: dict[str, Any]
+) -> tuple[Any, ...]:
     """What calls have in common when one verdict serves them all.
 
-    Outputs have a parameter's exact shape. Inputs vary with sequence length and image size, so their sizes count by
+    The last output counts by its exact shape. Inputs vary with sequence length and image size, so their sizes count by
     power of two. Strides count by what Triton specialises code on. B does not count.
     """
 
@@ -33,7 +35,7 @@ def shape_class(inputs: Sequence[Tensor | None], outputs: Sequence[Tensor], opti
         return tensor.dtype, *(n > 1 and (n.bit_length(), n % 16 == 0, min(s, 2), s % 16 == 0) for n, s in axes)
 
     layouts = (None if tensor is None else layout(tensor) for tensor in (*inputs, *outputs))
-    return outputs[0].device, outputs[0].shape[1:], _precision(), *layouts, *options.items()
+    return device, outputs[-1].shape[1:], _precision(), *layouts, *options.items()
 
 
 def _span(tensor: Tensor) -> int:
@@ -41,8 +43,16 @@ def _span(tensor: Tensor) -> int:
     return 1 + sum(max(0, n - 1) * s for n, s in zip(tensor.shape[1:], tensor.stride()[1:], strict=True))
 
 
+class Form(NamedTuple):
+    """What layouts do not tell."""
+
+    total: bool  # the last output's batch axis is for show: the kernel gets a sum over samples
+    rows: int  # integer inputs are below this
+    ascending_ids: bool
+
+
 class Trial:
-    """Only the layout of `inputs` and `outputs` is used. Integer inputs are taken for rows of the first output."""
+    """Only the layout of `inputs` and `outputs` is used."""
 
     def __init__(
         self,
@@ -52,32 +62,36 @@ class Trial:
         outputs: Sequence[Tensor],
         options: dict[str, Any],
         device: torch.device,
+        form: Form,
         *,
         max_samples: int = _MAX_SAMPLES,
     ) -> None:
         self._kernel, self._reference, self._options = kernel, reference, options
-        self._device, self._num_rows = device, outputs[0].shape[1]
+        self._device, self._form = device, form
         tensors = [tensor for tensor in (*inputs, *outputs) if tensor is not None]
-        self._samples = max(2, min(max_samples, _MAX_VALUES // sum(map(_span, tensors))))
+        samples = max(2, min(max_samples, _MAX_VALUES // sum(map(_span, tensors[: len(tensors) - form.total]))))
         self._generator = torch.Generator(self._device).manual_seed(0)
-        self._inputs = [None if tensor is None else self._random_like(tensor) for tensor in inputs]
-        self._outputs = [self._random_like(tensor) for tensor in outputs]
+        self._inputs = [None if tensor is None else self._random_like(tensor, samples) for tensor in inputs]
+        self._outputs = [self._random_like(tensor, samples) for tensor in outputs[: len(outputs) - form.total]]
+        if form.total:
+            self._outputs.append(self._random_like(outputs[-1], 1)[0])
         self.tolerance = max(_TOLERANCES.get(tensor.dtype, 0.0) for tensor in tensors)
         if self._device.type == "cuda" and "tf32" in _precision():
             self.tolerance = max(self.tolerance, _TF32_TOLERANCE)
 
-    def _random_like(self, tensor: Tensor) -> Tensor:
+    def _random_like(self, tensor: Tensor, samples: int) -> Tensor:
         span = _span(tensor)
-        storage = torch.empty(self._samples * span, dtype=tensor.dtype, device=self._device)
+        storage = torch.empty(samples * span, dtype=tensor.dtype, device=self._device)
         if tensor.is_floating_point():
             storage.normal_(generator=self._generator)
         else:
-            storage.random_(self._num_rows, generator=self._generator)
-        return storage.as_strided((self._samples, *tensor.shape[1:]), (span, *tensor.stride()[1:]))
+            storage.random_(self._form.rows, generator=self._generator)
+        values = storage.as_strided((samples, *tensor.shape[1:]), (span, *tensor.stride()[1:]))
+        return values.sort(1).values if self._form.ascending_ids and not tensor.is_floating_point() else values
 
     def error(self) -> float:
         """The kernel's largest error over the reference's largest value. Infinite if it leaves a NaN."""
-        if not self._options.get("accumulate"):
+        if not self._options.get("accumulate", self._form.total):
             for output in self._outputs:
                 output.fill_(math.nan)
         expected = [output.clone() for output in self._outputs]

@@ -63,7 +63,8 @@ class Descent(abc.ABC):
             return self._vmap(rows, splits)
         if not groups or splits == _MAX_SPLITS or len(groups) > max(_MIN_GROUP_SIZE, len(rows) // _MIN_GROUP_SIZE):
             return self._loop(rows, reason)
-        for group in groups:
+        # The largest goes first, while a sink holds the least.
+        for group in sorted(groups, key=len, reverse=True):
             self._vmap([rows[position] for position in group], splits + 1)
         return None
 

@@ -24,15 +24,22 @@ class Samples(Protocol):
         """A batch of one whose tensors are `wrap(tensor [len(rows), 1, ...])`. Reading any other part calls `stop`."""
 
 
-class Sink(Protocol):
+class Sink:
     """Consumes gradients, a pass at a time. A pass that fails has no `end`, and its rows come again."""
 
-    def begin(self, rows: Sequence[int]) -> None: ...
+    eager = False  # whether it wants `complete` to be called
+
+    def begin(self, rows: Sequence[int]) -> None:
+        pass
 
     def add(self, name: str, gradient: Any) -> None:
         """Takes one term of a parameter's gradient for the current rows: a factor, or a tensor [len(rows), ...]."""
 
-    def end(self, losses: Tensor) -> None: ...
+    def complete(self, name: str) -> None:
+        """Says during the backward pass that a parameter has all its terms. For some parameters only `end` does."""
+
+    def end(self, losses: Tensor) -> None:
+        pass
 
 
 @dataclass(frozen=True)

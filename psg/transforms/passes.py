@@ -1,6 +1,8 @@
 """The two ways to run samples forward and backward: many under vmap, or one alone."""
 
 import contextlib
+import functools
+from collections import Counter
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -29,10 +31,19 @@ class Outcome(NamedTuple):
 def vmapped_pass(job: Job, state: ModelState, fresh: Fresh, rows: Sequence[int], sink: Sink) -> Outcome:
     """Runs the forward pass under vmap, then ordinary autograd on the physical tensors."""
     uses: list[Use] = []
+    completed: set[str] = set()
 
-    def deliver(name: str, factor: Any, op: str) -> None:
-        uses.append(Use(name, "rule", op))
-        sink.add(name, factor)
+    def deliver(name: str, term: Any, op: str, route: str = "rule") -> None:
+        if name in completed:
+            raise Stop(f"{name} takes part in a second backward pass")
+        uses.append(Use(name, route, op))
+        sink.add(name, term)
+
+    def on_gradient(name: str, dense: Tensor | None) -> None:
+        # Autograd gets here after every use of the stand-in. If it brings nothing, rules have delivered it all.
+        if dense is None:
+            completed.add(name)
+            sink.complete(name)
 
     stale = list(EXPOSED.values())
     parameters = StandIns(job.parameters, len(rows), deliver)
@@ -40,6 +51,12 @@ def vmapped_pass(job: Job, state: ModelState, fresh: Fresh, rows: Sequence[int],
     stand_ins = parameters.made
     sink.begin(rows)
     if losses.requires_grad:
+        parameters.volatile.update(state.addresses_to_restore(thorough=foreign))
+        if sink.eager:
+            counts = Counter(name for name, _ in stand_ins)
+            for name, leaf in stand_ins:
+                if counts[name] == 1:
+                    leaf.register_hook(functools.partial(on_gradient, name))
         inputs = [*job.parameters.values(), *stale, *(leaf for _, leaf in stand_ins)]
         with Guard(state) if foreign else contextlib.nullcontext():
             grads = list(torch_internals.watched_grad(losses, inputs, torch.ones_like(losses), allow_unused=True))
@@ -54,8 +71,7 @@ def vmapped_pass(job: Job, state: ModelState, fresh: Fresh, rows: Sequence[int],
             )
         for name, _ in reversed(stand_ins):
             if (grad := grads.pop()) is not None:
-                uses.append(Use(name, "vmap", ""))
-                sink.add(name, grad)
+                deliver(name, grad, "", "vmap")
     changes = state.take_changes(thorough=foreign)
     for change in changes.values():
         if change.registered if is_activation(change) else exposed and holds_data(change):

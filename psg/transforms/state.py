@@ -156,6 +156,14 @@ class ModelState:
             if parameter.grad is grad:
                 parameter.grad = None
 
+    def addresses_to_restore(self, *, thorough: bool) -> set[int]:
+        """The memory that `take_changes` may overwrite, as things stand."""
+        return {
+            torch_internals.address(memory)
+            for key, (memory, _) in self._copies.items()
+            if thorough or key in self._written or torch_internals.version(self._tensors[key]) != self._versions[key]
+        }
+
     def take_changes(self, *, thorough: bool) -> Changes:
         """Puts the model back as it was, and returns what had changed.
 

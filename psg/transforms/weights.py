@@ -1,7 +1,7 @@
 """A parameter's per-sample stand-in, and how a rule hands over its gradient as a factor."""
 
 import weakref
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -20,10 +20,13 @@ EXPOSED: weakref.WeakValueDictionary[int, Tensor] = weakref.WeakValueDictionary(
 class Owner:
     """Links a stand-in to its parameter and to the pass that collects its factors."""
 
-    __slots__ = ("collection", "deliver", "depth", "name", "owes_factor", "rule", "tapped", "value")
+    __slots__ = ("collection", "deliver", "depth", "name", "owes_factor", "rule", "tapped", "value", "volatile")
 
-    def __init__(self, name: str, value: Tensor, deliver: Deliver | None, depth: int = 0) -> None:
+    def __init__(
+        self, name: str, value: Tensor, deliver: Deliver | None, depth: int = 0, volatile: Collection[int] = ()
+    ) -> None:
         self.name, self.value, self.deliver = name, value, deliver
+        self.volatile = volatile  # addresses of memory that changes when the pass ends, so no factor may point to it
         self.depth = depth  # how many runs of `grad` were under way at its level when it was made, its own included
         self.collection: Any = None  # set, in place of `deliver`, where rules must go through factored.py
         self.rule = ""  # the op whose rule has the stand-in now
@@ -53,6 +56,7 @@ class StandIns:
     def __init__(self, parameters: Mapping[str, Tensor], batch_size: int, deliver: Deliver) -> None:
         self.names = {id(parameter): name for name, parameter in parameters.items()}
         self.made: list[tuple[str, Tensor]] = []
+        self.volatile: set[int] = set()  # their owners'
         self._batch_size, self._deliver = batch_size, deliver
         self._leaves: dict[int, Tensor] = {}
 
@@ -63,7 +67,7 @@ class StandIns:
             with torch_internals.modes_disabled(), torch_internals.layers_lifted(1):
                 value = parameter.detach()
                 leaf = value.expand(self._batch_size, *value.shape).requires_grad_()
-            self._leaves[id(parameter)] = stand_in(leaf, Owner(name, value, self._deliver))
+            self._leaves[id(parameter)] = stand_in(leaf, Owner(name, value, self._deliver, 0, self.volatile))
             self.made.append((name, leaf))
         return leaf
 
@@ -128,7 +132,7 @@ def attach_factors(
 
 
 class _Tap(torch.autograd.Function):
-    """The identity. Its backward delivers factors at once, so that none outlives its layer's backward."""
+    """The identity. Its backward delivers factors at once, so that a sink can free them as it goes."""
 
     @staticmethod
     def forward(ctx: Any, plan: Any, output: Tensor, *weights: Tensor | None) -> Tensor:
@@ -143,7 +147,10 @@ class _Tap(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, grad: Tensor | None) -> tuple[Tensor | None, ...]:  # type: ignore[override]
         if grad is not None:
-            factors = ctx.factors(grad, *ctx.saved_tensors)
+            saved = ctx.saved_tensors
+            if volatile := next(owner for owner, _ in ctx.owners if owner).volatile:
+                saved = [t.clone() if t is not None and torch_internals.address(t) in volatile else t for t in saved]
+            factors = ctx.factors(grad, *saved)
             if not isinstance(factors, list | tuple) or len(factors) != len(ctx.owners):
                 rule = next(rule for owner, rule in ctx.owners if owner)
                 raise PsgValueError(f"the rule for {rule} must yield a tuple of {len(ctx.owners)}, one for each weight")

@@ -5,9 +5,19 @@ from typing import NamedTuple
 
 import torch
 
-from psg_kernels import conv_triton, embedding_triton, linear_triton, norm_triton
+from psg_kernels import (
+    conv_triton,
+    dense_triton,
+    embedding_triton,
+    gram_triton,
+    linear_triton,
+    norm_triton,
+    tiles_triton,
+    weighted_triton,
+)
+from psg_kernels.product import Window
 
-BF16, FP16, FP32 = torch.bfloat16, torch.float16, torch.float32
+BF16, FP16, FP32, FP64 = torch.bfloat16, torch.float16, torch.float32, torch.float64
 
 
 class Case(NamedTuple):
@@ -68,6 +78,75 @@ def embedding(T, V, d, dtype, accumulate):
     return run
 
 
+def rows_sum(T, V, d):
+    def run(B):
+        ids, g = meta(B, T, dtype=torch.int64), meta(B, T, d, dtype=FP32)
+        embedding_triton.rows_sum(ids, g, meta(B, dtype=FP64), meta(V, d, dtype=FP32))
+
+    return run
+
+
+def tokens(T, p, d, dtype):
+    return lambda B: (meta(B, T, p, dtype=dtype), meta(B, T, d, dtype=dtype), Window(), (p, d))
+
+
+def pixels(c_in, c_out, size, k, dtype, channels_last=False):
+    def operands(B):
+        g, x = (meta(B, 1, c, size, size, dtype=dtype, channels_last=channels_last) for c in (c_out, c_in))
+        return g, x, Window((k, k), (1, 1), (k // 2, k // 2), (1, 1)), (c_out, c_in * k * k)
+
+    return operands
+
+
+def gram(operands):
+    def run(B):
+        g, x, window, _ = operands(B)
+        gram_triton.square_norms(g, x, meta(B, 2, dtype=FP64), window=window)
+
+    return run
+
+
+def cross(T, V, d, dtype):
+    def run(B):
+        g, x, *_ = tokens(T, V, d, dtype)(B)
+        ids, rows = meta(B, T, dtype=torch.int64), meta(B, T, d, dtype=FP32)
+        gram_triton.cross_terms(g, x, ids, rows, meta(B, 2, dtype=FP64))
+
+    return run
+
+
+def weighted(operands):
+    def run(B):
+        g, x, window, shape = operands(B)
+        weighted_triton.product_sum(g, x, meta(B, dtype=FP64), meta(*shape, dtype=FP32), window=window, accumulate=True)
+
+    return run
+
+
+def tiles(operands, tied=False):
+    def run(B):
+        g, x, window, shape = operands(B)
+        weights, extra = meta(B, dtype=FP64), (None, None, None)
+        if tied:
+            extra = meta(B, 128, dtype=torch.int64), meta(B, 128, shape[1], dtype=FP32), meta(B, *shape, dtype=FP32)
+        # Both uses must be one kernel, or the tile that is added might not be the one that was measured.
+        for outputs in ((weights, None), (None, meta(*shape, dtype=FP32))):
+            tiles_triton.reduce(g, x, *extra, weights, *outputs, window=window, few=False)
+
+    return run
+
+
+def stored(L, n, summed):
+    def run(B):
+        x, weights = meta(L, B, n, dtype=FP32).transpose(0, 1), meta(B, L, dtype=FP64)
+        if summed:
+            dense_triton.weighted_sum(x, weights, meta(L, n, dtype=FP32), accumulate=False)
+        else:
+            dense_triton.square_norms(x, weights)
+
+    return run
+
+
 CASES = {
     "linear_bf16": Case(outer(1024, 3072, 768, BF16, accumulate=True), tensor_cores=True, wide_stores=True),
     "linear_tf32": Case(outer(197, 768, 768, FP32), "tf32", tensor_cores=True),
@@ -87,4 +166,18 @@ CASES = {
     "layer_norm": Case(norm(1024, 768, 1, 1, BF16)),
     "group_norm": Case(norm(1, 256, 56 * 56, 32, FP32)),
     "embedding": Case(embedding(1024, 50257, 768, BF16, accumulate=True)),
+    "embedding_sum": Case(rows_sum(1024, 50257, 768)),
+    "gram_bf16": Case(gram(tokens(128, 3072, 768, BF16)), tensor_cores=True),
+    "gram_tf32": Case(gram(tokens(197, 768, 768, FP32)), "tf32", tensor_cores=True),
+    "gram_conv": Case(gram(pixels(512, 512, 7, 3, BF16)), tensor_cores=True, wide_loads=False, narrow_loads=True),
+    "cross_terms": Case(cross(128, 50257, 768, BF16), "tf32", tensor_cores=True, narrow_loads=True),
+    "sum_bf16": Case(weighted(tokens(128, 3072, 768, BF16)), tensor_cores=True),
+    "sum_one_token": Case(weighted(tokens(1, 4096, 4096, FP32))),
+    "sum_conv": Case(weighted(pixels(256, 256, 14, 3, FP16, channels_last=True)), tensor_cores=True),
+    "sum_conv_tf32": Case(weighted(pixels(512, 512, 4, 3, FP32)), "tf32", tensor_cores=True),
+    "tiles_bf16": Case(tiles(tokens(1024, 768, 768, BF16)), tensor_cores=True),
+    "tiles_tied": Case(tiles(tokens(128, 50257, 768, BF16), tied=True), tensor_cores=True, narrow_loads=True),
+    "tiles_conv": Case(tiles(pixels(128, 128, 28, 3, BF16)), tensor_cores=True, wide_loads=False, narrow_loads=True),
+    "stored_norms": Case(stored(25, 768, summed=False)),
+    "stored_sum": Case(stored(25, 768, summed=True)),
 }

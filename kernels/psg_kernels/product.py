@@ -1,0 +1,52 @@
+"""What the reductions take: a gradient that is a sum over tokens of outer products.
+
+g is [B, N, Cout, *O] and x is [B, N, Cin, *I], with 0 to 3 spatial axes. A token is one of the N rows at one of the
+positions O. Sample b's gradient is the matrix [Cout, Cin / groups * taps] that `conv.weight_grads` gives. A linear
+layer is the case with no spatial axis, where N counts the tokens.
+"""
+
+import math
+from typing import Any, NamedTuple
+
+from torch import Tensor
+
+from psg_kernels._blocks import wide
+from psg_kernels._patches import Geometry, Ints, patch_matrices
+
+
+class Window(NamedTuple):
+    """Which part of x a token sees. The default is a linear layer's."""
+
+    kernel: Ints = ()
+    stride: Ints = ()
+    padding: Ints = ()
+    dilation: Ints = ()
+    groups: int = 1
+
+    def options(self) -> dict[str, Any]:
+        """The keywords of `conv.weight_grads`."""
+        return {"stride": self.stride, "padding": self.padding, "dilation": self.dilation, "groups": self.groups}
+
+
+def sizes(g: Tensor, x: Tensor, window: Window) -> tuple[int, int, int]:
+    """The tokens of one sample, and the rows and columns of one group's gradient."""
+    shape, groups = g.shape, window.groups
+    return shape[1] * math.prod(shape[3:]), shape[2] // groups, x.shape[2] // groups * math.prod(window.kernel)
+
+
+def matrices(g: Tensor, x: Tensor, window: Window) -> tuple[Tensor, Tensor]:
+    """[B * groups, T, p] and [B * groups, T, d] in fp32 or wider. A convolution's patches are copied for this."""
+    dtype = wide(g.dtype)
+    if g.dtype != dtype:
+        g, x = g.to(dtype), x.to(dtype)
+    if not window.kernel:
+        return g, x
+    tokens, p, _ = sizes(g, x, window)
+    patches = patch_matrices(x, Geometry(tuple(g.shape[3:]), *window[:4]), window.groups)
+    return g.transpose(1, 2).reshape(-1, p, tokens).mT, patches
+
+
+def copied_values(g: Tensor, x: Tensor, window: Window) -> int:
+    """How many values `matrices` copies for each sample."""
+    tokens, p, d = sizes(g, x, window)
+    return window.groups * tokens * (p + d) if window.kernel or g.dtype != wide(g.dtype) else 0

@@ -1,0 +1,39 @@
+"""The weighted sum over samples of products (see product.py), as one matmul, in plain torch."""
+
+from torch import Tensor
+
+from psg_kernels._blocks import blocks, wide
+from psg_kernels._precision import full_precision
+from psg_kernels._weights import are_plain, scaled, selected
+from psg_kernels.product import Window, copied_values, matrices, sizes
+
+
+def product_sum(g: Tensor, x: Tensor, weights: Tensor, total: Tensor, *, window: Window, accumulate: bool) -> None:
+    """`total (+)= sum over b of weights[b] * gradient[b]`, for a contiguous total [Cout, Cin / groups * taps].
+
+    Where a weight is zero, g and x may hold anything. Tokens of different samples meet in one accumulator, so a sample
+    whose tokens cancel belongs in `tiles.reduce`.
+    """
+    (tokens, p, d), groups, dtype = sizes(g, x, window), window.groups, wide(g.dtype)
+    scale_g, plain = g.numel() <= x.numel(), are_plain(weights)
+    copied = copied_values(g, x, window) + groups * tokens * (min(p, d) if plain else p + d)
+    # Each block passes over the total, so a block is as large as that at least.
+    for rows in blocks(g, copied, at_least=total.numel()):
+        small, large = (g[rows], x[rows]) if scale_g else (x[rows], g[rows])
+        small, large = scaled(small, weights[rows], dtype), large.to(dtype)
+        large = large if plain else selected(large, weights[rows])
+        left, right = matrices(*((small, large) if scale_g else (large, small)), window)
+        left, right = (_by_group(matrix, groups).to(total.dtype) for matrix in (left, right))
+        beta = int(accumulate or rows.start > 0)
+        with full_precision:
+            if groups == 1:
+                total.addmm_(left.T, right, beta=beta)
+            else:
+                total.view(groups, p, d).baddbmm_(left.mT, right, beta=beta)
+
+
+def _by_group(matrix: Tensor, groups: int) -> Tensor:
+    """[B * T, n] or [groups, B * T, n] from [B * groups, T, n]."""
+    if groups == 1:
+        return matrix.flatten(0, 1)
+    return matrix.unflatten(0, (-1, groups)).transpose(0, 1).flatten(1, 2)

@@ -1,0 +1,135 @@
+"""`clipped_grads`: measures each sample's gradient, then adds up the factors with a weight for each sample."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from psg import _call, _memory
+from psg._clipping import Clipping
+from psg._collector import Measurer
+from psg._loss import LossFn
+from psg.factors import _parts
+from psg.factors._backend import Backend
+from psg.factors._gradient import wide
+from psg.transforms.job import Job
+
+_Totals = dict[tuple[str, ...], Tensor]  # [L, *shape] for each part's names
+
+
+@dataclass(frozen=True, eq=False)
+class Clipped:
+    """What `clipped_grads` returns."""
+
+    grads: dict[str, Tensor]
+    """The sum of the clipped gradients, for each trainable parameter, in fp32 or wider."""
+    norms: Tensor
+    """[B]: the norm of each sample's whole gradient, before clipping."""
+    losses: Tensor
+    """[B]"""
+    sensitivity: float
+    """How far adding or removing one sample can move `grads`, in L2 norm."""
+
+
+def clipped_grads(
+    model: nn.Module,
+    batch: Any,
+    loss_fn: LossFn | None = None,
+    *,
+    max_grad_norm: float | Mapping[str, float],
+    clipping: str = "flat",
+    chunk_size: int | None = None,
+    backend: str = "auto",
+) -> Clipped:
+    """The sum of the samples' clipped gradients as `.grads`, with `.norms`, `.losses` and `.sensitivity`.
+
+    It takes one forward and one backward pass, and does not store the samples' gradients. A sample whose gradient is
+    not finite adds zero, and shows in `.norms`. The other arguments are those of `per_sample_grads`.
+
+    Args:
+        max_grad_norm: the bound C. Under "per_layer" it may map each parameter's name to a bound.
+        clipping: "flat" scales a gradient by `min(1, C / norm)`. "per_layer" does so for each of the L parameters
+            apart, with `C / sqrt(L)` for a single number. "automatic" scales by `C / (norm + 0.01)`.
+
+    >>> import psg, torch
+    >>> batch = torch.randn(8, 4), torch.randint(3, (8,))
+    >>> psg.clipped_grads(torch.nn.Linear(4, 3), batch, max_grad_norm=1.0).grads["weight"].shape
+    torch.Size([3, 4])
+    """
+    job = _call.prepare(model, batch, loss_fn, chunk_size)
+    sink = _Clipper(job, Backend(backend, job.device), Clipping(job, clipping, max_grad_norm))
+    _call.run(job, sink)
+    return sink.finish()
+
+
+class _Clipper(Measurer):
+    def __init__(self, job: Job, backend: Backend, clipping: Clipping) -> None:
+        super().__init__(job, backend)
+        self._clipping, self.eager = clipping, clipping.per_layer
+        self._totals: _Totals = {}
+        self._squares: list[Tensor] = []
+        self._losses: list[Tensor] = []
+
+    def begin(self, rows: Sequence[int]) -> None:
+        super().begin(rows)
+        self._waiting: list[_parts.Part] = []  # for the whole gradient's norm
+        self._pass_totals: _Totals = {}  # from the backward pass, which may yet fail
+        self._pass_squares = [self.zeros(len(rows), 1)]
+
+    def _take_part(self, part: _parts.Part) -> None:
+        if self._clipping.per_layer:
+            self._clip([part], self._pass_totals)
+        else:
+            self._waiting.append(part)
+
+    def _commit(self, losses: Tensor) -> None:
+        super()._commit(losses)
+        if self._waiting:
+            self._clip(self._waiting, self._totals)
+        while self._pass_totals:
+            names, total = self._pass_totals.popitem()
+            self._totals[names] = self._totals[names].add_(total) if names in self._totals else total
+        self._squares.append(_parts.sum_of(self._pass_squares)[:, 0])
+        self._losses.append(losses)
+
+    def _clip(self, parts: list[_parts.Part], totals: _Totals) -> None:
+        """Empties `parts`, which share their samples' weights, into `totals`."""
+        names = parts[0].names
+
+        def weigh() -> tuple[Tensor, Tensor]:
+            squares = parts[0].squares if self._clipping.per_layer else _parts.sum_of(part.squares for part in parts)
+            return squares, self._clipping.weights(squares, names, self.dtype)
+
+        squares, weights = weigh()
+        if _parts.remove_doubt(parts, squares, weights, self.backend):
+            squares, weights = weigh()
+        self._pass_squares.append(squares)
+        while parts:
+            part = parts.pop()
+            if not (accumulate := part.names in totals):
+                parameter = self.job.parameters[part.names[0]]
+                shape = (len(part.names), *parameter.shape)
+                totals[part.names] = _memory.allocate(shape, parameter, wide(parameter.dtype))
+            part.add_to(totals[part.names], accumulate, weights)
+
+    def finish(self) -> Clipped:
+        found: dict[str, Tensor] = {}
+        while self._totals:
+            names, total = self._totals.popitem()
+            for name, value in zip(names, total.unbind(), strict=True):
+                found[name] = found[name] + value if name in found else value
+        grads = {name: _laid_out(found.pop(name, None), p) for name, p in self.job.parameters.items()}
+        norms = self.in_order(self._squares).sqrt().to(self.dtype)
+        return Clipped(grads, norms, self.in_order(self._losses), self._clipping.sensitivity)
+
+
+def _laid_out(total: Tensor | None, parameter: Tensor) -> Tensor:
+    """A sum with its parameter's strides, as fused optimisers expect of a gradient."""
+    if parameter.layout is torch.strided and not parameter.is_contiguous():
+        result = torch.zeros_like(parameter, dtype=wide(parameter.dtype))
+        return result if total is None else result.copy_(total)
+    return (
+        torch.zeros(parameter.shape, dtype=wide(parameter.dtype), device=parameter.device) if total is None else total
+    )

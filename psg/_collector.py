@@ -1,0 +1,98 @@
+"""What the reductions' sinks share: each pass's terms by parameter, and values for each sample in the batch's order."""
+
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from psg.factors import _parts
+from psg.factors._backend import Backend
+from psg.factors._gradient import Gradient, Terms, is_empty, wide
+from psg.transforms import torch_internals
+from psg.transforms.job import Job, Sink
+from psg.transforms.signals import make_final
+
+
+class Collector(Sink):
+    """Hands each parameter's terms to `_take`. What that finds counts only once `_commit` is called."""
+
+    def __init__(self, job: Job, backend: Backend) -> None:
+        self.job, self.backend = job, backend
+        # Of norms and inner products.
+        self.dtype = functools.reduce(torch.promote_types, {wide(p.dtype).to_real() for p in job.parameters.values()})
+        self._rows: Sequence[int] = ()
+        self._finished: list[Sequence[int]] = []
+        self._open: dict[str, Gradient] = {}
+
+    def _take(self, name: str, terms: Terms) -> None:
+        raise NotImplementedError
+
+    def _commit(self, losses: Tensor) -> None:
+        raise NotImplementedError
+
+    def begin(self, rows: Sequence[int]) -> None:
+        self._rows, self._open = rows, {}
+
+    def add(self, name: str, gradient: Any) -> None:
+        if is_empty(gradient):
+            return
+        if name not in self._open:
+            self._open[name] = Gradient(name, self.job.parameters[name], self.backend)
+        # A backward pass runs without a graph, and dense terms that come after it have none.
+        with torch_internals.autocast_disabled():
+            self._open[name].add(gradient)
+
+    def complete(self, name: str) -> None:
+        if name in self._open:
+            with torch_internals.autocast_disabled():
+                self._take(name, self._open.pop(name).close())
+
+    def end(self, losses: Tensor) -> None:
+        try:
+            with torch.no_grad(), torch_internals.autocast_disabled():
+                for name in list(self._open):
+                    self._take(name, self._open.pop(name).close())
+                self._commit(losses)
+        except Exception as error:
+            make_final(error)  # part of the pass may have counted, so its rows must not come again
+            raise
+        self._finished.append(self._rows)
+
+    def zeros(self, *shape: int) -> Tensor:
+        return torch.zeros(shape, dtype=_parts.squares_dtype(self.job.device), device=self.job.device)
+
+    def places(self) -> Tensor | None:
+        """For each sample, its place among those of all passes. None if they ran in order."""
+        order = [row for rows in self._finished for row in rows]
+        if order == list(range(len(order))):
+            return None
+        return torch.tensor(order, device="cpu").argsort().to(self.job.device, non_blocking=True)
+
+    def in_order(self, by_pass: Sequence[Tensor], dtype: torch.dtype | None = None) -> Tensor:
+        """One tensor [B, ...] from those of each pass."""
+        joined = torch.cat(list(by_pass)) if by_pass else self.zeros(0).to(self.dtype)
+        places = self.places()
+        return (joined if places is None else joined[places]).to(dtype or joined.dtype)
+
+
+class Measurer(Collector):
+    """Hands the gradients to `_take_part`, measured. Small ones wait for the end of the pass, and come in stacks."""
+
+    def _take_part(self, part: _parts.Part) -> None:
+        raise NotImplementedError
+
+    def begin(self, rows: Sequence[int]) -> None:
+        super().begin(rows)
+        self._small: dict[str, Tensor] = {}
+
+    def _take(self, name: str, terms: Terms) -> None:
+        if _parts.is_small(terms) and terms.dense is not None:
+            self._small[name] = terms.dense
+        else:
+            self._take_part(_parts.part_of(name, terms, self.backend))
+
+    def _commit(self, losses: Tensor) -> None:
+        for stack in _parts.stacks_of(self._small, self.backend):
+            self._take_part(stack)

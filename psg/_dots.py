@@ -1,0 +1,78 @@
+"""`grad_dots`: each sample's gradient times one vector."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from psg import _call
+from psg._collector import Collector
+from psg._errors import PsgTypeError, PsgValueError
+from psg._loss import LossFn
+from psg.factors import _inner
+from psg.factors._backend import Backend
+from psg.factors._gradient import Terms, wide
+from psg.transforms.job import Job
+
+
+def grad_dots(
+    model: nn.Module,
+    batch: Any,
+    loss_fn: LossFn | None = None,
+    *,
+    vector: Mapping[str, Tensor],
+    chunk_size: int | None = None,
+    backend: str = "auto",
+) -> Tensor:
+    """The inner product of each sample's gradient with `vector`, as `Tensor[B]`. The gradients are not stored.
+
+    `vector` has a tensor of each trainable parameter's shape, by name. The other arguments are those of
+    `per_sample_grads`.
+
+    >>> import psg, torch
+    >>> model, batch = torch.nn.Linear(4, 3), (torch.randn(8, 4), torch.randint(3, (8,)))
+    >>> psg.grad_dots(model, batch, vector=dict(model.named_parameters())).shape
+    torch.Size([8])
+    """
+    job = _call.prepare(model, batch, loss_fn, chunk_size)
+    _check_vector(job, vector)
+    sink = _Dots(job, Backend(backend, job.device), vector)
+    _call.run(job, sink)
+    return sink.in_order(sink.by_pass, sink.dtype)
+
+
+def _check_vector(job: Job, vector: Any) -> None:
+    _call.check_names(job, vector, "vector", "tensors")
+    for name, parameter in job.parameters.items():
+        tensor = vector[name]
+        if not isinstance(tensor, Tensor):
+            raise PsgTypeError(f"vector[{name!r}] must be a tensor, not {type(tensor).__name__}")
+        for what, wanted, found in (
+            ("shape", list(parameter.shape), list(tensor.shape)),
+            ("device", parameter.device, tensor.device),
+        ):
+            if wanted != found:
+                raise PsgValueError(f"vector[{name!r}] must have {what} {wanted}, but it has {found}")
+        if tensor.is_complex() and not parameter.is_complex():
+            raise PsgValueError(f"vector[{name!r}] is complex, but the parameter is real")
+
+
+class _Dots(Collector):
+    eager = True
+
+    def __init__(self, job: Job, backend: Backend, vector: Mapping[str, Tensor]) -> None:
+        super().__init__(job, backend)
+        self._vector = vector
+        self.by_pass: list[Tensor] = []
+
+    def begin(self, rows: Sequence[int]) -> None:
+        super().begin(rows)
+        self._found = [self.zeros(len(rows))]
+
+    def _take(self, name: str, terms: Terms) -> None:
+        vector = self._vector[name].detach().to_dense().to(wide(self.job.parameters[name].dtype))
+        self._found += _inner.dots(terms, vector)
+
+    def _commit(self, losses: Tensor) -> None:
+        self.by_pass.append(torch.stack(self._found).sum(0))

@@ -1,0 +1,76 @@
+"""`grad_gram`: the inner product of each two samples' gradients."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from psg import _call
+from psg._collector import Collector
+from psg._loss import LossFn
+from psg.factors import _inner
+from psg.factors._backend import Backend
+from psg.factors._gradient import Terms
+from psg.transforms import torch_internals
+from psg.transforms.job import Job
+
+
+def grad_gram(
+    model: nn.Module, batch: Any, loss_fn: LossFn | None = None, *, chunk_size: int | None = None, backend: str = "auto"
+) -> Tensor:
+    """The inner product of each two samples' gradients, as `Tensor[B, B]`.
+
+    The arguments are those of `per_sample_grads`. Samples of different chunks must meet, so `chunk_size` bounds the
+    activations of a pass, while the factors of all chunks are kept.
+
+    >>> import psg, torch
+    >>> batch = torch.randn(8, 4), torch.randint(3, (8,))
+    >>> psg.grad_gram(torch.nn.Linear(4, 3), batch).shape
+    torch.Size([8, 8])
+    """
+    job = _call.prepare(model, batch, loss_fn, chunk_size)
+    sink = _Gram(job, Backend(backend, job.device))
+    _call.run(job, sink)
+    return sink.finish()
+
+
+class _Gram(Collector):
+    """Samples are numbered in the order of the passes until the end."""
+
+    eager = True
+
+    def __init__(self, job: Job, backend: Backend) -> None:
+        super().__init__(job, backend)
+        self._result = self.zeros(job.samples.size, job.samples.size)
+        self._pieces: dict[str, list[_inner.Piece]] = {}
+        self._done = 0
+
+    def begin(self, rows: Sequence[int]) -> None:
+        super().begin(rows)
+        self._taken: dict[str, _inner.Piece] = {}
+        if not self._done:
+            self._result.zero_()  # a pass over the whole batch may have failed midway
+
+    def _take(self, name: str, terms: Terms) -> None:
+        piece = _inner.Piece(slice(self._done, self._done + len(self._rows)), terms)
+        if len(self._rows) == len(self._result):
+            _inner.add_gram([piece], self.job.parameters[name], self._result, self.backend)
+        else:
+            self._taken[name] = piece
+
+    def _commit(self, losses: Tensor) -> None:
+        for name, piece in self._taken.items():
+            self._pieces.setdefault(name, []).append(piece)
+        self._taken = {}
+        self._done += len(losses)
+
+    def finish(self) -> Tensor:
+        with torch.no_grad(), torch_internals.autocast_disabled():
+            while self._pieces:
+                name, pieces = self._pieces.popitem()
+                _inner.add_gram(pieces, self.job.parameters[name], self._result, self.backend)
+        # A matmul need not round both halves alike.
+        result = (self._result + self._result.T).div_(2).to(self.dtype)
+        places = self.places()
+        return result if places is None else result[places[:, None], places]

@@ -1,0 +1,136 @@
+"""One parameter's gradients for the samples of one pass, gathered term by term and brought into one form."""
+
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from psg import _memory
+from psg._errors import PsgRuntimeError
+from psg.factors._backend import Backend
+from psg.factors._base import ProductFactor, write
+from psg.factors._patches import Patches
+from psg.factors._plan import Plan
+from psg.factors._rows import SCATTER_ROWS, Rows
+from psg.transforms.torch_internals import version
+from psg_kernels.product import matrices, sizes
+
+
+def wide(dtype: torch.dtype) -> torch.dtype:
+    return torch.promote_types(dtype, torch.float32)
+
+
+def as_real(tensor: Tensor) -> Tensor:
+    """A complex value counts as two real ones."""
+    return torch.view_as_real(tensor.resolve_conj()) if tensor.is_complex() else tensor
+
+
+class Table(NamedTuple):
+    """The rows [B, S, d] of an embedding's gradient at ascending ids [B, S]. Of equal ids the first has their sum."""
+
+    ids: Tensor
+    rows: Tensor
+
+
+class Terms(NamedTuple):
+    """Gradients as the sum of at most one term of each kind."""
+
+    method: str  # as in `Plan`; with "store" there is a dense term and no other
+    dense: Tensor | None
+    product: ProductFactor | None = None
+    table: Table | None = None
+
+
+class Gradient:
+    """Stores terms as they come, or keeps them unexpanded, as the cost model says."""
+
+    def __init__(self, name: str, parameter: Tensor, backend: Backend) -> None:
+        self._name, self._parameter, self._backend = name, parameter, backend
+        self._plan = Plan(parameter, backend)
+        self._kept: list[Any] = []
+        self._versions: list[tuple[Tensor, int]] = []
+        self._stored: Tensor | None = None
+
+    def add(self, term: Any) -> None:
+        if self._stored is None:
+            self._plan.add(term)
+            if self._plan.method != "store":
+                self._kept.append(term)
+                self._versions += [(tensor, version(tensor)) for tensor in _tensors_of(term)]
+                return
+        for each in (*self._take_kept(), term):
+            accumulate = self._stored is not None
+            if self._stored is None:
+                self._stored = _memory.allocate(term.shape, self._parameter, wide(self._parameter.dtype))
+            write(each, slice(0, term.shape[0]), self._stored, accumulate, self._backend)
+
+    def _take_kept(self) -> list[Any]:
+        if any(version(tensor) != before for tensor, before in self._versions):
+            raise PsgRuntimeError(
+                f"a tensor in a factor of {self._name} was overwritten while psg still needed it. A rule must give "
+                "each factor memory of its own."
+            )
+        kept, self._kept, self._versions = self._kept, [], []
+        return kept
+
+    def close(self) -> Terms:
+        kept = self._take_kept()
+        if self._stored is not None or self._plan.is_one_tensor:
+            return Terms("store", kept[0] if kept else self._stored)
+        products = [term for term in kept if isinstance(term, ProductFactor)]
+        rows = [term for term in kept if isinstance(term, Rows)]
+        return Terms(
+            self._plan.method,
+            next((term for term in kept if isinstance(term, Tensor)), None),
+            _joined(products) if products else None,
+            _merged(rows, wide(self._parameter.dtype), self._backend) if rows else None,
+        )
+
+
+def is_empty(term: Any) -> bool:
+    """Whether a term is zero for want of values. The reductions' kernels never see such a term."""
+    return 0 in term.shape or not all(tensor.numel() for tensor in _tensors_of(term))
+
+
+def _tensors_of(term: Any) -> tuple[Tensor, ...]:
+    if isinstance(term, ProductFactor):
+        return term._g, term._x
+    if isinstance(term, Rows):
+        return term._ids, term._grad
+    return (term,) if isinstance(term, Tensor) else ()
+
+
+def _joined(products: list[ProductFactor]) -> ProductFactor:
+    """One product with the tokens of all, whose norm then includes their cross terms."""
+    if len(products) == 1:
+        return products[0]
+    if len({(term._window, term._g.shape[3:], term._x.shape[3:]) for term in products}) > 1:
+        products = [_unfolded(term) for term in products]
+    g, x = (torch.cat(parts, 1) for parts in zip(*((term._g, term._x) for term in products), strict=True))
+    return products[0]._like(g, x, products[0]._window.groups)
+
+
+def _unfolded(term: ProductFactor) -> ProductFactor:
+    """The same matrix from a 1 x 1 convolution of the patches, with a row N for each token."""
+    tokens, groups = sizes(term._g, term._x, term._window)[0], term._window.groups
+    g, x = (
+        matrix.unflatten(0, (-1, groups)).transpose(1, 2).reshape(term.shape[0], tokens, -1, 1)
+        for matrix in matrices(term._g, term._x, term._window)
+    )
+    return Patches(g, x, (1,), stride=(1,), padding=(0,), dilation=(1,), groups=groups)
+
+
+def _merged(terms: list[Rows], dtype: torch.dtype, backend: Backend) -> Table:
+    """Adds up each sample's rows with equal ids. The same sums are measured and scaled, so nothing cancels later."""
+    grads = [
+        term._grad
+        if term._padding_idx is None
+        else term._grad.masked_fill((term._ids == term._padding_idx)[..., None], 0)
+        for term in terms
+    ]
+    ids = torch.cat([term._ids.long() for term in terms], 1).contiguous()
+    grad = grads[0] if len(grads) == 1 else torch.cat(grads, 1)
+    ascending = ids.sort(1).values
+    rows = grad.new_empty(grad.shape, dtype=dtype)
+    backend.run(SCATTER_ROWS, (torch.searchsorted(ascending, ids), grad), (rows,), padding_idx=None, accumulate=False)
+    return Table(ascending, rows)

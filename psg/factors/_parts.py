@@ -1,0 +1,186 @@
+"""Squared norms and weighted sums of gradients, by each method of the cost model."""
+
+import abc
+import math
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from psg.factors._backend import Backend, Kernel
+from psg.factors._gradient import Table, Terms, as_real
+from psg.factors._outer import Outer
+from psg_kernels import dense, embedding, gram, tiles, weighted
+
+STORED_NORMS = Kernel(dense.square_norms, reduces=True)
+STORED_SUM = Kernel(dense.weighted_sum, reduces=True, total=True)
+ROWS_SUM = Kernel(embedding.rows_sum, reduces=True, total=True, rows=lambda inputs, outputs: len(outputs[0]))
+GRAM_NORMS = Kernel(gram.square_norms, reduces=True)
+CROSS_TERMS = Kernel(gram.cross_terms, reduces=True, rows=lambda inputs, outputs: inputs[0].shape[2])
+PRODUCT_SUM = Kernel(weighted.product_sum, reduces=True, total=True)
+TILES = Kernel(tiles.reduce, reduces=True, total=True, rows=lambda inputs, outputs: len(outputs[1]), ascending_ids=True)
+
+# How many times a squared norm its mass may be. The error of a Gram sum is up to about 1e-6 of the mass in fp32, and
+# 16-bit operands, which are added up in fp32, have a looser bound to meet. docs/clipping.md has the reasoning.
+_MAX_MASS = {2: 1024, 4: 32, 8: 1024}
+# Within these, a weight times an operand whose square is in range stays in range too.
+_PLAIN_WEIGHTS = (1e-15, 1e15)
+# Stored gradients of up to this many values in all are stacked with others of their shape, 16 times as many at most.
+_SMALL_ON_CPU, _SMALL_ON_GPU = 1 << 18, 1 << 22
+
+
+def squares_dtype(device: torch.device) -> torch.dtype:
+    """Squared norms pass fp32's range long before norms do."""
+    return torch.float32 if device.type == "mps" else torch.float64
+
+
+class Part(abc.ABC):
+    """The gradients of L parameters of one shape. Making it measures them."""
+
+    names: tuple[str, ...]
+    squares: Tensor  # [B, L]
+
+    @abc.abstractmethod
+    def add_to(self, total: Tensor, accumulate: bool, weights: Tensor) -> None:
+        """`total [L, ...] (+)=` the sum over samples, by `weights` [B, L or 1]. A zero weight leaves a sample out."""
+
+
+class Stack(Part):
+    """Stored gradients."""
+
+    def __init__(self, gradients: dict[str, Tensor], backend: Backend) -> None:
+        self.names, self._backend = tuple(gradients), backend
+        tensors = list(gradients.values())
+        stack = as_real(torch.stack(tensors) if len(tensors) > 1 else tensors[0][None])
+        self._values = stack.reshape(*stack.shape[:2], -1).transpose(0, 1)
+        self.squares = stack.new_empty(self._values.shape[:2], dtype=squares_dtype(stack.device))
+        backend.run(STORED_NORMS, (self._values,), (self.squares,))
+
+    def add_to(self, total: Tensor, accumulate: bool, weights: Tensor) -> None:
+        inputs = self._values, weights.expand_as(self.squares)
+        self._backend.run(STORED_SUM, inputs, (as_real(total).view(len(total), -1),), accumulate=accumulate)
+
+
+class _Rows(Part):
+    def __init__(self, name: str, table: Table, backend: Backend) -> None:
+        self.names, self._table, self._backend = (name,), table, backend
+        self.squares = Stack({name: table.rows}, backend).squares
+
+    def add_to(self, total: Tensor, accumulate: bool, weights: Tensor) -> None:
+        self._backend.run(ROWS_SUM, (*self._table, weights[:, 0]), (total[0] if accumulate else total[0].zero_(),))
+
+
+class _Factored(Part):
+    def __init__(self, name: str, terms: Terms, backend: Backend) -> None:
+        self.names, self._backend, self._table = (name,), backend, terms.table
+        product, addend = terms.product, terms.dense
+        if product is None:
+            assert addend is not None
+            product = Outer(*(addend.new_empty(len(addend), 0, n) for n in addend.shape[1:]))
+        self._operands, self._window = (product._g, product._x), product._window
+        self._addend = None if addend is None else addend.flatten(2)
+        self._shape = product.shape[1], math.prod(product.shape[2:])
+        self._few = terms.method == "gram"
+        self._twin: Callable[..., None] | None = None
+
+    def _tiles(self, weights: Tensor, squares: Tensor | None, total: Tensor | None) -> None:
+        inputs = (*self._operands, *(self._table or (None, None)), self._addend, weights[:, 0])
+        options: dict[str, Any] = {"window": self._window, "few": self._few}
+        if self._twin is None:
+            # One twin must both measure and add. Only Triton's can skip samples without a wait, so no timing decides.
+            dtype = torch.promote_types(self._operands[0].dtype, torch.float32)
+            outputs = self.squares[:, 0], torch.empty(self._shape, dtype=dtype, device="meta")
+            self._twin = self._backend.pick(TILES, inputs, outputs, options, timed=not self._few)
+        self._twin(*inputs, None if squares is None else squares[:, 0], total, **options)
+
+
+class _Tiled(_Factored):
+    def __init__(self, name: str, terms: Terms, backend: Backend) -> None:
+        super().__init__(name, terms, backend)
+        g = self._operands[0]
+        self.squares = g.new_zeros(len(g), 1, dtype=squares_dtype(g.device))
+        self._tiles(torch.ones_like(self.squares), self.squares, None)
+
+    def add_to(self, total: Tensor, accumulate: bool, weights: Tensor) -> None:
+        self._tiles(weights, None, (total if accumulate else total.zero_()).view(self._shape))
+
+
+class _Gram(_Factored):
+    """`doubt` [B, 1] is the squared norm below which a sample may have lost too much to rounding."""
+
+    def __init__(self, name: str, terms: Terms, backend: Backend) -> None:
+        super().__init__(name, terms, backend)
+        g = self._operands[0]
+        found = g.new_empty(len(g), 2, dtype=squares_dtype(g.device))
+        backend.run(GRAM_NORMS, self._operands, (found,), window=self._window)
+        if self._table:
+            backend.run(CROSS_TERMS, (*self._operands, *self._table), (cross := torch.empty_like(found),))
+            found.add_(cross, alpha=2).add_(Stack({name: self._table.rows}, backend).squares)
+        self.squares, self.doubt = found[:, :1], found[:, 1:] / _MAX_MASS[g.itemsize]
+        self._tiled: Tensor | None = None
+
+    def measure_by_tiles(self, samples: Tensor) -> None:
+        """Takes samples off the factored route, for the norm and for the sum. `samples` [B, 1] has ones and zeros."""
+        self._tiled = samples
+        self._tiles(samples, self.squares, None)
+
+    def add_to(self, total: Tensor, accumulate: bool, weights: Tensor) -> None:
+        total = total.view(self._shape)
+        tiled = None if self._tiled is None else weights * self._tiled
+        weights = (weights if tiled is None else weights - tiled)[:, 0]
+        self._backend.run(PRODUCT_SUM, (*self._operands, weights), (total,), window=self._window, accumulate=accumulate)
+        if self._table:
+            self._backend.run(ROWS_SUM, (*self._table, weights), (total,))
+        if tiled is not None:
+            self._tiles(tiled, None, total)
+
+
+def is_small(terms: Terms) -> bool:
+    """Whether the gradients are worth a copy to be reduced together with others."""
+    stored = terms.dense if terms.method == "store" else None
+    return stored is not None and stored.numel() <= (_SMALL_ON_CPU if stored.is_cpu else _SMALL_ON_GPU)
+
+
+def part_of(name: str, terms: Terms, backend: Backend) -> Part:
+    if terms.method == "store" and terms.dense is not None:
+        return Stack({name: terms.dense}, backend)
+    if terms.method == "rows" and terms.table:
+        return _Rows(name, terms.table, backend)
+    return (_Gram if terms.method == "gram" else _Tiled)(name, terms, backend)
+
+
+def stacks_of(small: dict[str, Tensor], backend: Backend) -> Iterator[Stack]:
+    """Empties `small` into as few parts as it can."""
+    by_layout: dict[tuple[Any, ...], list[str]] = {}
+    for name, tensor in small.items():
+        by_layout.setdefault((tensor.shape, tensor.dtype), []).append(name)
+    for (shape, _), names in by_layout.items():
+        most = 16 * (_SMALL_ON_CPU if small[names[0]].is_cpu else _SMALL_ON_GPU) // shape.numel()
+        for start in range(0, len(names), most):
+            yield Stack({name: small.pop(name) for name in names[start : start + most]}, backend)
+
+
+def sum_of(columns: Iterable[Tensor]) -> Tensor:
+    """[B, 1] from tensors [B, L]."""
+    return torch.cat(list(columns), 1).sum(1, keepdim=True)
+
+
+def remove_doubt(parts: Sequence[Part], squares: Tensor, weights: Tensor | None, backend: Backend) -> bool:
+    """Measures again the samples whose `squares` (summed over `parts`) or `weights` the Gram method cannot serve.
+
+    Returns whether any part's squares may have changed.
+    """
+    doubtful = [part for part in parts if isinstance(part, _Gram)]
+    if not doubtful:
+        return False
+    # As a difference, this is false for an infinity too.
+    sure = sum_of(part.doubt for part in doubtful) - squares <= 0
+    if weights is not None:
+        sure &= weights.clamp(*_PLAIN_WEIGHTS) == weights
+    if not backend.may_have_any(unsure := ~sure):
+        return False
+    samples = unsure.to(squares.dtype)
+    for part in doubtful:
+        part.measure_by_tiles(samples)
+    return True

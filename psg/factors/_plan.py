@@ -1,0 +1,100 @@
+"""The cost model: how one parameter's norm and clipped sum are found. It looks at shapes alone, and never at B."""
+
+import functools
+import math
+from typing import Any, NamedTuple
+
+from torch import Tensor
+
+from psg.factors._backend import Backend
+from psg.factors._base import ProductFactor
+from psg.factors._rows import Rows
+from psg_kernels.product import sizes
+
+
+class _Machine(NamedTuple):
+    balance: int  # the operations that take as long as moving one byte
+    fused: bool  # the kernels gather patches, drop tiles in registers and use a Gram matrix's symmetry
+
+
+_TORCH = _Machine(8, False)
+_TRITON_FP32 = _Machine(20, True)
+_TRITON_16_BITS = _Machine(250, True)
+# The launches of a parameter that is reduced apart from the others, in bytes moved for each sample of a usual batch.
+_LAUNCHES = 40_000
+
+
+class Plan:
+    """Follows the terms of one parameter's gradient. `method` is the cheapest way to reduce those seen so far.
+
+    "store" materialises the gradients. "gram" keeps the factors, and takes norms from their tokens' inner products.
+    "tile" keeps them, and builds pieces of each gradient twice. "rows" keeps the rows of an embedding that occur.
+    """
+
+    __slots__ = ("_dense", "_form", "_fused", "_ids", "_parameter", "_product_bytes", "_tokens", "method")
+
+    def __init__(self, parameter: Tensor, backend: Backend) -> None:
+        self._parameter, self._fused = parameter, backend.name != "torch"
+        self._tokens = self._ids = self._product_bytes = self._dense = 0
+        self._form: tuple[int, int, bool] | None = None  # groups, bytes a value, and whether patches are gathered
+        self.method = "tile"  # which does for a first dense term too
+
+    def add(self, term: Any) -> None:
+        if isinstance(term, ProductFactor):
+            g, x, window = term._g, term._x, term._window
+            if self._form and self._form[0] != window.groups:
+                self.method = "store"
+                return
+            self._form = window.groups, g.itemsize, bool(window.kernel)
+            self._tokens += sizes(g, x, window)[0]
+            self._product_bytes += (g.nbytes + x.nbytes) // len(g)
+        elif isinstance(term, Rows):
+            self._ids += term._ids.shape[1]
+        elif isinstance(term, Tensor) and not self._dense:
+            self._dense = term.itemsize * self._parameter.numel()
+        else:
+            self.method = "store"
+        if self.method != "store" and (self._form or self._ids):
+            shape, dense = self._parameter.shape, bool(self._dense)
+            self.method = _choose(shape, self._tokens, self._form, self._kept_bytes(), dense, self._fused)
+
+    def _kept_bytes(self) -> int:
+        row = self._parameter.shape[-1] * max(4, self._parameter.itemsize) + 8 if self._ids else 0
+        return self._product_bytes + self._ids * row
+
+    @property
+    def is_one_tensor(self) -> bool:
+        """Whether the only term is dense, and so is stored already."""
+        return self.method == "tile" and not (self._form or self._ids)
+
+    @property
+    def held_bytes(self) -> int:
+        """For each sample."""
+        if self.method == "store":
+            return self._parameter.numel() * max(4, self._parameter.itemsize)
+        return self._kept_bytes() + self._dense
+
+
+@functools.lru_cache(maxsize=4096)
+def _choose(
+    shape: tuple[int, ...], tokens: int, form: tuple[int, int, bool] | None, kept: int, dense: bool, fused: bool
+) -> str:
+    """Compares what each method adds to a plain step for one sample, in operations. Memory held has a price too."""
+    groups, itemsize, gathers = form or (1, 4, False)
+    balance, fused = _TORCH if not fused or itemsize > 4 else _TRITON_FP32 if itemsize == 4 else _TRITON_16_BITS
+    values = math.prod(shape)
+    if not values:
+        return "store"
+    width = shape[0] + groups * values // shape[0]  # of both matrices together
+    stored = values * max(4, itemsize)
+    unfolding = 0 if fused or not gathers else 2 * tokens * (width - shape[0]) * itemsize * balance
+    # Stored gradients are written, read twice and held. Factors are read once more and held.
+    costs = {"store": 5 * stored * balance}
+    keeping = (3 * kept + _LAUNCHES) * balance + unfolding
+    if not dense:
+        products = tokens * tokens * width * (1 if fused and tokens > 64 else 2)
+        passes = 0 if fused else 4 * groups * tokens * tokens * itemsize * balance
+        costs["gram" if form else "rows"] = keeping + products + passes
+    if form or dense:
+        costs["tile"] = keeping + 2 * tokens * values + (0 if fused else 3 * stored * balance)
+    return min(costs, key=costs.__getitem__)
