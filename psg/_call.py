@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from psg import _loss
 from psg._batch import Batch
 from psg._errors import PsgTypeError, PsgValueError
+from psg.transforms import torch_internals
 from psg.transforms.job import Job, Sink
 from psg.transforms.ladder import Ladder
 from psg.transforms.registry import is_integer
@@ -23,7 +24,8 @@ def prepare(model: nn.Module, batch: Any, loss_fn: _loss.LossFn | None, chunk_si
         raise PsgTypeError(f"model must be a torch.nn.Module, not {type(model).__name__}")
     chunk_size = checked_chunk_size(chunk_size)
     parameters: dict[str, Tensor] = {}
-    for name, parameter in model.named_parameters():
+    modules, named = torch_internals.named_parts(model)
+    for name, parameter in named.items():
         if nn.parameter.is_lazy(parameter):
             raise PsgValueError(f"{name} belongs to a lazy module and has no shape yet. Run the model once first.")
         if parameter.requires_grad:
@@ -32,7 +34,7 @@ def prepare(model: nn.Module, batch: Any, loss_fn: _loss.LossFn | None, chunk_si
         raise PsgValueError(f"the model ({type(model).__name__}) has no trainable parameters: none has requires_grad")
     samples = Batch(batch)
     device = _common_device(parameters, samples.tensors)
-    return Job(model, parameters, device, samples, _loss.resolve(model, batch, loss_fn), chunk_size)
+    return Job(model, modules, parameters, device, samples, _loss.resolve(model, batch, loss_fn), chunk_size)
 
 
 def checked_chunk_size(chunk_size: Any) -> int | None:

@@ -13,8 +13,8 @@ from psg._collector import Measurer
 from psg._loss import LossFn
 from psg.factors import _parts
 from psg.factors._backend import Backend
-from psg.factors._gradient import wide
 from psg.transforms.job import Job
+from psg_kernels._blocks import wide
 
 _Totals = dict[tuple[str, ...], Tensor]  # [L, *shape] for each part's names
 
@@ -67,7 +67,7 @@ def clipped_grads(
 class _Clipper(Measurer):
     def __init__(self, job: Job, backend: Backend, clipping: Clipping) -> None:
         super().__init__(job, backend)
-        self._clipping, self.eager = clipping, clipping.per_layer
+        self._clipping, self.eager, self.defers = clipping, clipping.per_layer, not clipping.per_layer
         self._totals: _Totals = {}
         self._squares: list[Tensor] = []
         self._losses: list[Tensor] = []
@@ -85,7 +85,6 @@ class _Clipper(Measurer):
             self._waiting.append(part)
 
     def _commit(self, losses: Tensor) -> None:
-        super()._commit(losses)
         if self._waiting:
             self._clip(self._waiting, self._totals)
         while self._pass_totals:

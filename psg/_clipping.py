@@ -11,8 +11,8 @@ from torch import Tensor
 
 from psg import _call
 from psg._errors import PsgTypeError, PsgValueError
-from psg.factors._gradient import wide
 from psg.transforms.job import Job
+from psg_kernels._blocks import wide
 
 _STYLES = ("flat", "per_layer", "automatic")
 _STABILITY = 0.01  # of automatic clipping

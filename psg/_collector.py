@@ -1,5 +1,6 @@
 """What the reductions' sinks share: each pass's terms by parameter, and values for each sample in the batch's order."""
 
+import contextlib
 import functools
 from collections.abc import Sequence
 from typing import Any
@@ -9,10 +10,13 @@ from torch import Tensor
 
 from psg.factors import _parts
 from psg.factors._backend import Backend
-from psg.factors._gradient import Gradient, Terms, is_empty, wide
+from psg.factors._backlog import Backlog
+from psg.factors._gradient import Gradient, Terms, is_empty
 from psg.transforms import torch_internals
 from psg.transforms.job import Job, Sink
 from psg.transforms.signals import make_final
+from psg_kernels._blocks import wide
+from psg_kernels._precision import full_precision
 
 
 class Collector(Sink):
@@ -49,11 +53,16 @@ class Collector(Sink):
             with torch_internals.autocast_disabled():
                 self._take(name, self._open.pop(name).close())
 
+    def _take_the_rest(self) -> None:
+        for name in list(self._open):
+            self._take(name, self._open.pop(name).close())
+
     def end(self, losses: Tensor) -> None:
         try:
-            with torch.no_grad(), torch_internals.autocast_disabled():
-                for name in list(self._open):
-                    self._take(name, self._open.pop(name).close())
+            # The torch kernels each ask for full precision, which is quicker where it holds already.
+            precision = full_precision if self.backend.name == "torch" else contextlib.nullcontext()
+            with torch.no_grad(), torch_internals.autocast_disabled(), precision:
+                self._take_the_rest()
                 self._commit(losses)
         except Exception as error:
             make_final(error)  # part of the pass may have counted, so its rows must not come again
@@ -80,12 +89,23 @@ class Collector(Sink):
 class Measurer(Collector):
     """Hands the gradients to `_take_part`, measured. Small ones wait for the end of the pass, and come in stacks."""
 
+    defers = True  # whether tiny factors may wait too
+
     def _take_part(self, part: _parts.Part) -> None:
         raise NotImplementedError
 
     def begin(self, rows: Sequence[int]) -> None:
         super().begin(rows)
         self._small: dict[str, Tensor] = {}
+        self._backlog = Backlog(
+            self.job.parameters, self.backend, _parts.small_size(self.job.device) // 4 * self.defers
+        )
+
+    def add(self, name: str, gradient: Any) -> None:
+        if name in self._backlog.terms:
+            super().add(name, self._backlog.withdraw(name))
+        if name in self._open or not self._backlog.offer(name, gradient):
+            super().add(name, gradient)
 
     def _take(self, name: str, terms: Terms) -> None:
         if _parts.is_small(terms) and terms.dense is not None:
@@ -93,6 +113,9 @@ class Measurer(Collector):
         else:
             self._take_part(_parts.part_of(name, terms, self.backend))
 
-    def _commit(self, losses: Tensor) -> None:
+    def _take_the_rest(self) -> None:
+        for stack in self._backlog.stacks(super().add):
+            self._take_part(stack)
+        super()._take_the_rest()
         for stack in _parts.stacks_of(self._small, self.backend):
             self._take_part(stack)

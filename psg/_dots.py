@@ -12,8 +12,9 @@ from psg._errors import PsgTypeError, PsgValueError
 from psg._loss import LossFn
 from psg.factors import _inner
 from psg.factors._backend import Backend
-from psg.factors._gradient import Terms, wide
+from psg.factors._gradient import Terms
 from psg.transforms.job import Job
+from psg_kernels._blocks import wide
 
 
 def grad_dots(

@@ -81,7 +81,6 @@ class _Norms(Measurer):
         self._found.update(zip(part.names, part.squares.unbind(1), strict=True))
 
     def _commit(self, losses: Tensor) -> None:
-        super()._commit(losses)
         unused = self.zeros(len(losses))
         self._by_pass.append(torch.stack([self._found.get(name, unused) for name in self.job.parameters], 1))
 

@@ -1,6 +1,7 @@
 """What the torch implementations share: bounded temporaries and wide accumulation."""
 
-from collections.abc import Iterator
+import functools
+from collections.abc import Iterable, Iterator
 
 import torch
 from torch import Tensor
@@ -17,6 +18,15 @@ def blocks(batch: Tensor, values_per_sample: int, at_least: int = 0) -> Iterator
     return (slice(start, start + step) for start in range(0, batch.shape[0], step))
 
 
+def pieces(values_per_sample: int, *tensors: Tensor, at_least: int = 0) -> Iterable[tuple[Tensor, ...]]:
+    """The tensors, cut as by `blocks`. Mostly there is one piece, which takes no views."""
+    budget = max(at_least, _CPU_BLOCK if tensors[0].is_cpu else _GPU_BLOCK)
+    if tensors[0].shape[0] * values_per_sample <= budget:
+        return (tensors,)
+    return (tuple(t[rows] for t in tensors) for rows in blocks(tensors[0], values_per_sample, at_least))
+
+
+@functools.cache
 def wide(dtype: torch.dtype) -> torch.dtype:
     """The dtype in which values of `dtype` are added up."""
     return torch.promote_types(dtype, torch.float32)

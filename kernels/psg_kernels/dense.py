@@ -10,7 +10,7 @@ from psg_kernels._precision import full_precision
 from psg_kernels._weights import are_plain, scaled
 
 # torch's norm adds squares up in a row on a CPU, so its error grows with the length.
-_RUN = 1024
+RUN = 1024
 # Squares of norms between these lose nothing to fp32's range.
 _SAFE = (1e-24, 1e36)
 
@@ -22,10 +22,10 @@ def square_norms(x: Tensor, out: Tensor) -> None:
             out[rows] = torch.linalg.vector_norm(x[rows], dim=2, dtype=out.dtype).square_()
         return
     n = x.shape[2]
-    whole = n - n % _RUN if n > _RUN else 0
+    whole = n - n % RUN if n > RUN else 0
     out.copy_(torch.linalg.vector_norm(x[:, :, whole:] if whole else x, dim=2)).square_()
     if whole:
-        out += torch.linalg.vector_norm(x[:, :, :whole].unflatten(2, (-1, _RUN)), dim=3).to(out.dtype).square_().sum(2)
+        out += torch.linalg.vector_norm(x[:, :, :whole].unflatten(2, (-1, RUN)), dim=3).to(out.dtype).square_().sum(2)
     squares = out.numpy()
     if not _SAFE[0] < squares.min(initial=1.0) <= squares.max(initial=1.0) < _SAFE[1]:
         unsafe = ((out > _SAFE[0]) & (out < _SAFE[1])).logical_not_().nonzero()

@@ -4,38 +4,59 @@ Such a sum cancels where tokens do. So each function also gives the sum's *mass*
 which the rounding error is proportional to.
 """
 
+import itertools
+
 import torch
 from torch import Tensor
 
-from psg_kernels._blocks import blocks, wide
+from psg_kernels._blocks import blocks, pieces, wide
 from psg_kernels._precision import full_precision
+from psg_kernels.dense import RUN
 from psg_kernels.product import Window, copied_values, matrices, sizes
 
 # A mass gains this share of what underflow could have multiplied, which makes it large beside a sum that lost terms.
 UNDERFLOW = {torch.float32: 1e-28, torch.float64: 1e-295}
+_STRIP = 32
 
 
 def square_norms(g: Tensor, x: Tensor, out: Tensor, *, window: Window) -> None:
     """`out[b] = (squared norm, mass)` for out [B, 2]. The squared norm is `sum((g g^T) * (x x^T))` over token pairs."""
     tokens, groups = sizes(g, x, window)[0], window.groups
-    for rows in blocks(g, copied_values(g, x, window) + 2 * groups * tokens**2):
-        left, right = matrices(g[rows], x[rows], window)
-        grams = left.new_empty(2, len(left), tokens, tokens)
-        with full_precision:
-            for matrix, gram in zip((left, right), grams, strict=True):
-                _gram(matrix, gram)
-        traces = grams.diagonal(0, 2, 3).reshape(2, -1, groups * tokens).sum((0, 2), dtype=out.dtype)
-        terms = grams[0].mul_(grams[1]).view(len(traces), -1)
-        squares, mass = out[rows].unbind(1)
-        squares.copy_(terms.sum(1))
-        torch.add(terms.abs_().sum(1), traces.add_(1), alpha=tokens * UNDERFLOW[left.dtype], out=mass)
+    for some_g, some_x, found in pieces(copied_values(g, x, window) + 2 * groups * tokens**2, g, x, out):
+        left, right = matrices(some_g, some_x, window)
+        if tokens * groups == 1:
+            of_g, of_x = _squares(left).to(out.dtype), _squares(right).to(out.dtype)
+            squares = mass = of_g * of_x
+            traces = of_g.add_(of_x)
+        else:
+            with full_precision:
+                terms, traces = (values.view(found.shape[0], -1) for values in _terms_and_diagonals(left, right))
+            squares, mass = terms.sum(1, keepdim=True), terms.abs_().sum(1, keepdim=True)
+            traces = traces.sum(1, keepdim=True, dtype=out.dtype)
+        mass = torch.add(mass, traces.add_(1), alpha=tokens * UNDERFLOW[left.dtype])
+        torch.cat((squares.to(out.dtype), mass), 1, out=found)
 
 
-def _gram(matrix: Tensor, out: Tensor) -> None:
-    if matrix.shape[1] == 1:
-        torch.sum(matrix.square(), 2, keepdim=True, out=out)
-    else:
-        torch.bmm(matrix, matrix.mT, out=out)
+def _squares(matrix: Tensor) -> Tensor:
+    """Of each row."""
+    if matrix.shape[2] <= RUN:
+        return torch.linalg.vector_norm(matrix, dim=2).square_()
+    return matrix.square().sum(2)
+
+
+def _terms_and_diagonals(left: Tensor, right: Tensor) -> tuple[Tensor, Tensor]:
+    """For each pair of matrices, the terms of the sum and the added diagonals of the two Gram matrices."""
+    tokens, terms, diagonals = left.shape[1], [], []
+    # Strips that start at the diagonal spare most of the other triangle.
+    strips = max(1, min(4, tokens // _STRIP))
+    starts = [tokens // strips // 16 * 16 * strip for strip in range(strips)]
+    for start, stop in itertools.pairwise([*starts, tokens]):
+        of_g, of_x = (torch.bmm(m[:, start:], m[:, start:stop].mT) for m in (left, right))
+        diagonals.append(of_g.diagonal(0, 1, 2) + of_x.diagonal(0, 1, 2))
+        if stop < tokens:
+            of_g[:, stop - start :].mul_(2)
+        terms.append(of_g.mul_(of_x).flatten(1))
+    return (terms[0], diagonals[0]) if strips == 1 else (torch.cat(terms, 1), torch.cat(diagonals, 1))
 
 
 def cross_terms(g: Tensor, x: Tensor, ids: Tensor, rows: Tensor, out: Tensor) -> None:

@@ -2,7 +2,7 @@
 
 from torch import Tensor
 
-from psg_kernels._blocks import blocks, wide
+from psg_kernels._blocks import pieces, wide
 from psg_kernels._precision import full_precision
 from psg_kernels._weights import are_plain, scaled, selected
 from psg_kernels.product import Window, copied_values, matrices, sizes
@@ -17,14 +17,14 @@ def product_sum(g: Tensor, x: Tensor, weights: Tensor, total: Tensor, *, window:
     (tokens, p, d), groups, dtype = sizes(g, x, window), window.groups, wide(g.dtype)
     scale_g, plain = g.numel() <= x.numel(), are_plain(weights)
     copied = copied_values(g, x, window) + groups * tokens * (min(p, d) if plain else p + d)
-    # Each block passes over the total, so a block is as large as that at least.
-    for rows in blocks(g, copied, at_least=total.numel()):
-        small, large = (g[rows], x[rows]) if scale_g else (x[rows], g[rows])
-        small, large = scaled(small, weights[rows], dtype), large.to(dtype)
-        large = large if plain else selected(large, weights[rows])
+    # Each piece passes over the total, so a piece is as large as that at least.
+    for piece, (some_g, some_x, chosen) in enumerate(pieces(copied, g, x, weights, at_least=groups * p * d)):
+        small, large = (some_g, some_x) if scale_g else (some_x, some_g)
+        small, large = scaled(small, chosen, dtype, plain), large.to(dtype)
+        large = large if plain else selected(large, chosen)
         left, right = matrices(*((small, large) if scale_g else (large, small)), window)
-        left, right = (_by_group(matrix, groups).to(total.dtype) for matrix in (left, right))
-        beta = int(accumulate or rows.start > 0)
+        left, right = _by_group(left, groups).to(total.dtype), _by_group(right, groups).to(total.dtype)
+        beta = int(accumulate or piece > 0)
         with full_precision:
             if groups == 1:
                 total.addmm_(left.T, right, beta=beta)

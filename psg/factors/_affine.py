@@ -1,13 +1,13 @@
 """The factors of a normalisation layer's scale and shift."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 
 import torch
 from torch import Tensor
 
 from psg.factors._backend import Backend, Kernel
-from psg.factors._base import Factor, write
+from psg.factors._base import Factor, concatenated, write
 from psg_kernels import norm
 
 AFFINE_GRADS = Kernel(norm.affine_grads)
@@ -23,20 +23,39 @@ def normalized(
     `grad` and `input` are [B, N, C, S]. `mean` (None for zero) and `rstd` are [B, N, G], for G equal groups of
     consecutive channels. `shape` is the parameters' own, with C values in all.
     """
-    results: list[Tensor] = []
-    operands = (grad, input, mean, rstd)
-    return _Normalized(operands, shape, results, 0), _Normalized(operands, shape, results, 1)
+    weight = _Normalized((grad, input, mean, rstd), shape)
+    return weight, weight.twin(1)
 
 
 class _Normalized(Factor):
-    def __init__(self, operands: _Operands, shape: Sequence[int], results: list[Tensor], part: int) -> None:
+    def __init__(self, operands: _Operands, shape: Sequence[int]) -> None:
         grad, input, mean, rstd = operands
-        fits = grad.ndim == 4 and grad.shape == input.shape and grad.shape[2] == math.prod(shape)
-        fits = fits and rstd.ndim == 3 and rstd.shape[:2] == grad.shape[:2] and grad.shape[2] % rstd.shape[2] == 0
-        fits = fits and (mean is None or mean.shape == rstd.shape)
-        self._expect(fits, "[B, N, C, S] twice and statistics [B, N, G]", *(t for t in operands if t is not None))
-        self.shape = (grad.shape[0], *shape)
-        self._operands, self._results, self._part = operands, results, part
+        sizes, groups = grad.shape, rstd.shape
+        fits = len(sizes) == 4 and sizes == input.shape and sizes[2] == math.prod(shape)
+        fits = fits and len(groups) == 3 and groups[:2] == sizes[:2] and sizes[2] % groups[2] == 0
+        fits = fits and (mean is None or mean.shape == groups)
+        tensors = (grad, input, rstd) if mean is None else (grad, input, mean, rstd)
+        self._expect(fits, "[B, N, C, S] twice and statistics [B, N, G]", *tensors)
+        self.shape = (sizes[0], *shape)
+        self._operands, self._part = operands, 0
+        # Twins share these: both gradients, and the factor for a group of layers.
+        self._results: list[Tensor] = []
+        self._groups: dict[tuple[int, ...], _Normalized] = {}
+
+    def twin(self, part: int) -> "_Normalized":
+        """The factor of the weight (0) or of the bias (1)."""
+        twin = object.__new__(_Normalized)
+        vars(twin).update(vars(self), _part=part)
+        return twin
+
+    def _kind(self) -> Hashable:
+        return self._part
+
+    def _for_all(self, factors: Sequence["_Normalized"]) -> "_Normalized":
+        if (key := tuple(id(factor._results) for factor in factors)) not in self._groups:
+            grad, input, *mean, rstd = concatenated(factors)
+            self._groups[key] = _Normalized((grad, input, mean[0] if mean else None, rstd), self.shape[1:])
+        return self._groups[key].twin(self._part)
 
     def _write(self, samples: slice, out: Tensor, accumulate: bool, backend: Backend) -> None:
         if not self._results:

@@ -1,7 +1,9 @@
 """What every factor can do."""
 
 import abc
-from typing import Any
+import functools
+from collections.abc import Hashable, Sequence
+from typing import Any, Self
 
 import torch
 from torch import Tensor
@@ -14,14 +16,27 @@ from psg_kernels.product import Window
 class Factor(abc.ABC):
     shape: tuple[int, ...]
     """The shape of the gradients that it stands for, [B, *parameter's shape]."""
+    _tensors: tuple[Tensor, ...]  # as they were given
 
     @abc.abstractmethod
     def _write(self, samples: slice, out: Tensor, accumulate: bool, backend: Backend) -> None:
         """Materialises the gradients of `samples` into `out`, or adds them to it."""
 
+    @abc.abstractmethod
+    def _kind(self) -> Hashable:
+        """What factors have in common when `_for_all` can serve them, beside their tensors' shapes and dtypes."""
+
+    @abc.abstractmethod
+    def _for_all(self, factors: Sequence[Self]) -> Self:
+        """One factor with the samples of all `factors` in turn. This one is their first."""
+
     def _expect(self, holds: bool, layout: str, *tensors: Tensor) -> None:
+        self._tensors = tensors
+        device = tensors[0].device
+        for tensor in tensors[1:]:
+            holds = holds and tensor.device == device
         # Kernels trust these shapes, and would read out of bounds.
-        if not holds or any(tensor.device != tensors[0].device for tensor in tensors):
+        if not holds:
             found = ", ".join(f"{list(tensor.shape)} on {tensor.device}" for tensor in tensors)
             raise PsgValueError(f"{type(self).__name__.lstrip('_')} takes {layout} on one device, but got {found}")
 
@@ -29,13 +44,28 @@ class Factor(abc.ABC):
 class ProductFactor(Factor):
     """A sum over tokens of outer products, in the form of `psg_kernels.product`."""
 
-    _g: Tensor
-    _x: Tensor
     _window: Window
 
+    @functools.cached_property
+    def _operands(self) -> tuple[Tensor, Tensor]:
+        """g and x."""
+        return same_dtype(*self._tensors)
+
     @abc.abstractmethod
-    def _like(self, g: Tensor, x: Tensor, groups: int) -> "ProductFactor":
+    def _like(self, g: Tensor, x: Tensor, groups: int) -> Self:
         """The same kind of factor on other operands."""
+
+    def _kind(self) -> Hashable:
+        return self._window
+
+    def _for_all(self, factors: Sequence[Self]) -> Self:
+        g, x = concatenated(factors)
+        return self._like(g, x, self._window.groups)
+
+
+def concatenated(factors: Sequence[Factor]) -> list[Tensor]:
+    """The tensors of like factors, joined along the batch axis."""
+    return [torch.cat(column) for column in zip(*[factor._tensors for factor in factors], strict=True)]
 
 
 def take(tensor: Tensor, samples: slice) -> Tensor:

@@ -1,11 +1,12 @@
 """The factor of a bias."""
 
 import math
+from collections.abc import Hashable, Sequence
 
 from torch import Tensor
 
 from psg.factors._backend import Backend, Kernel
-from psg.factors._base import Factor, take
+from psg.factors._base import Factor, concatenated, take
 from psg_kernels import linear
 
 CHANNEL_SUM = Kernel(linear.channel_sum)
@@ -15,9 +16,16 @@ class ChannelSum(Factor):
     """`grad` [B, ...] summed over all axes but the first and `dim`, which has C entries. It stands for [B, C]."""
 
     def __init__(self, grad: Tensor, dim: int = -1) -> None:
-        self._expect(dim != 0 and abs(dim) < grad.ndim, f"[B, ...] with an axis {dim} other than B", grad)
-        self.shape = (grad.shape[0], grad.shape[dim])
-        self._grad, self._dim = grad, dim % grad.ndim
+        shape = grad.shape
+        self._expect(0 < abs(dim) < len(shape), f"[B, ...] with an axis {dim} other than B", grad)
+        self.shape = (shape[0], shape[dim])
+        self._grad, self._dim = grad, dim % len(shape)
+
+    def _kind(self) -> Hashable:
+        return self._dim
+
+    def _for_all(self, factors: Sequence["ChannelSum"]) -> "ChannelSum":
+        return ChannelSum(concatenated(factors)[0], self._dim)
 
     def _write(self, samples: slice, out: Tensor, accumulate: bool, backend: Backend) -> None:
         shape, dim = self._grad.shape, self._dim

@@ -1,6 +1,6 @@
 """One parameter's gradients for the samples of one pass, gathered term by term and brought into one form."""
 
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
@@ -8,16 +8,15 @@ from torch import Tensor
 from psg import _memory
 from psg._errors import PsgRuntimeError
 from psg.factors._backend import Backend
-from psg.factors._base import ProductFactor, write
+from psg.factors._base import Factor, ProductFactor, write
 from psg.factors._patches import Patches
 from psg.factors._plan import Plan
 from psg.factors._rows import SCATTER_ROWS, Rows
-from psg.transforms.torch_internals import version
+from psg.transforms.torch_internals import writes_to
+from psg_kernels._blocks import wide
 from psg_kernels.product import matrices, sizes
 
-
-def wide(dtype: torch.dtype) -> torch.dtype:
-    return torch.promote_types(dtype, torch.float32)
+_Term = TypeVar("_Term")
 
 
 def as_real(tensor: Tensor) -> Tensor:
@@ -41,22 +40,35 @@ class Terms(NamedTuple):
     table: Table | None = None
 
 
+def stamp(term: Any) -> int:
+    """Counts the writes to a term's tensors."""
+    return writes_to(_tensors_of(term))
+
+
+def unchanged(name: str, term: _Term, before: int) -> _Term:
+    """A term that was kept past its layer's backward, given its stamp from then."""
+    if stamp(term) != before:
+        raise PsgRuntimeError(
+            f"a tensor in a factor of {name} was overwritten while psg still needed it. A rule must give each factor "
+            "memory of its own."
+        )
+    return term
+
+
 class Gradient:
     """Stores terms as they come, or keeps them unexpanded, as the cost model says."""
 
     def __init__(self, name: str, parameter: Tensor, backend: Backend) -> None:
         self._name, self._parameter, self._backend = name, parameter, backend
         self._plan = Plan(parameter, backend)
-        self._kept: list[Any] = []
-        self._versions: list[tuple[Tensor, int]] = []
+        self._kept: list[tuple[Any, int]] = []  # with their stamps
         self._stored: Tensor | None = None
 
     def add(self, term: Any) -> None:
         if self._stored is None:
             self._plan.add(term)
             if self._plan.method != "store":
-                self._kept.append(term)
-                self._versions += [(tensor, version(tensor)) for tensor in _tensors_of(term)]
+                self._kept.append((term, stamp(term)))
                 return
         for each in (*self._take_kept(), term):
             accumulate = self._stored is not None
@@ -65,13 +77,8 @@ class Gradient:
             write(each, slice(0, term.shape[0]), self._stored, accumulate, self._backend)
 
     def _take_kept(self) -> list[Any]:
-        if any(version(tensor) != before for tensor, before in self._versions):
-            raise PsgRuntimeError(
-                f"a tensor in a factor of {self._name} was overwritten while psg still needed it. A rule must give "
-                "each factor memory of its own."
-            )
-        kept, self._kept, self._versions = self._kept, [], []
-        return kept
+        kept, self._kept = self._kept, []
+        return [unchanged(self._name, *pair) for pair in kept]
 
     def close(self) -> Terms:
         kept = self._take_kept()
@@ -89,33 +96,29 @@ class Gradient:
 
 def is_empty(term: Any) -> bool:
     """Whether a term is zero for want of values. The reductions' kernels never see such a term."""
-    return 0 in term.shape or not all(tensor.numel() for tensor in _tensors_of(term))
+    return 0 in term.shape or 0 in map(Tensor.numel, _tensors_of(term))
 
 
 def _tensors_of(term: Any) -> tuple[Tensor, ...]:
-    if isinstance(term, ProductFactor):
-        return term._g, term._x
-    if isinstance(term, Rows):
-        return term._ids, term._grad
-    return (term,) if isinstance(term, Tensor) else ()
+    return term._tensors if isinstance(term, Factor) else (term,)
 
 
 def _joined(products: list[ProductFactor]) -> ProductFactor:
     """One product with the tokens of all, whose norm then includes their cross terms."""
     if len(products) == 1:
         return products[0]
-    if len({(term._window, term._g.shape[3:], term._x.shape[3:]) for term in products}) > 1:
+    if len({(term._window, *(t.shape[3:] for t in term._operands)) for term in products}) > 1:
         products = [_unfolded(term) for term in products]
-    g, x = (torch.cat(parts, 1) for parts in zip(*((term._g, term._x) for term in products), strict=True))
+    g, x = (torch.cat(parts, 1) for parts in zip(*(term._operands for term in products), strict=True))
     return products[0]._like(g, x, products[0]._window.groups)
 
 
 def _unfolded(term: ProductFactor) -> ProductFactor:
     """The same matrix from a 1 x 1 convolution of the patches, with a row N for each token."""
-    tokens, groups = sizes(term._g, term._x, term._window)[0], term._window.groups
+    tokens, groups = sizes(*term._operands, term._window)[0], term._window.groups
     g, x = (
         matrix.unflatten(0, (-1, groups)).transpose(1, 2).reshape(term.shape[0], tokens, -1, 1)
-        for matrix in matrices(term._g, term._x, term._window)
+        for matrix in matrices(*term._operands, term._window)
     )
     return Patches(g, x, (1,), stride=(1,), padding=(0,), dilation=(1,), groups=groups)
 

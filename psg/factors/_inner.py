@@ -12,9 +12,9 @@ from torch import Tensor
 
 from psg.factors._backend import Backend
 from psg.factors._base import ProductFactor, write
-from psg.factors._gradient import Table, Terms, as_real, wide
+from psg.factors._gradient import Table, Terms, as_real
 from psg.factors._rows import Rows
-from psg_kernels._blocks import blocks
+from psg_kernels._blocks import blocks, wide
 from psg_kernels._precision import full_precision
 from psg_kernels.product import copied_values, matrices, sizes
 
@@ -40,7 +40,7 @@ def dots(terms: Terms, vector: Tensor) -> list[Tensor]:
 
 
 def _product_dots(product: ProductFactor, vector: Tensor) -> Tensor:
-    g, x, window = product._g, product._x, product._window
+    (g, x), window = product._operands, product._window
     (tokens, p, d), groups = sizes(g, x, window), window.groups
     matrix, found = vector.reshape(groups, p, d).squeeze(0), []
     for rows in blocks(g, copied_values(g, x, window) + groups * tokens * min(p, d), at_least=vector.numel()):
@@ -80,7 +80,7 @@ def _tokens_are_cheaper(pieces: Sequence[Piece], parameter: Tensor, out: Tensor)
     for rows, (_, dense, product, table) in pieces:
         if dense is not None or (product and product._window.groups > 1):
             return False
-        count = sizes(product._g, product._x, product._window)[0] if product else 0
+        count = sizes(*product._operands, product._window)[0] if product else 0
         most = max(most, count + bool(table))
         tokens += (rows.stop - rows.start) * (count + (table.ids.shape[1] if table else 0))
     if most > 1 and out.itemsize <= wide(parameter.dtype).itemsize:
@@ -98,7 +98,7 @@ class _Tokens(NamedTuple):
 
 def _token_sets(piece: Piece, dtype: torch.dtype) -> Iterator[_Tokens]:
     product, table = piece.terms.product, piece.terms.table
-    pairs = [matrices(product._g, product._x, product._window)] if product else []
+    pairs = [matrices(*product._operands, product._window)] if product else []
     for left, right in [*pairs, table] if table else pairs:
         step = max(1, _TOKENS // left.shape[1])
         for start in range(0, len(left), step):
@@ -141,7 +141,7 @@ def _slabs(pieces: Sequence[Piece], parameter: Tensor, size: int, backend: Backe
 
 
 def _product_slab(product: ProductFactor, start: int, stop: int) -> ProductFactor:
-    g, x, groups = product._g, product._x, product._window.groups
+    (g, x), groups = product._operands, product._window.groups
     if groups == 1:
         return product._like(g[:, :, start:stop], x, 1)
     p, channels = g.shape[2] // groups, x.shape[2] // groups

@@ -1,5 +1,6 @@
 """The factor of a linear map."""
 
+import functools
 import math
 
 from torch import Tensor
@@ -10,7 +11,6 @@ from psg_kernels import linear
 from psg_kernels.product import Window
 
 OUTER = Kernel(linear.outer)
-_LINEAR = Window()
 
 
 class Outer(ProductFactor):
@@ -19,17 +19,22 @@ class Outer(ProductFactor):
     For `y = x @ w.T` the weight's factor is `Outer(grad_y, x)`.
     """
 
+    _window = Window()
+
     def __init__(self, left: Tensor, right: Tensor) -> None:
-        self._expect(left.ndim > 1 and left.shape[:-1] == right.shape[:-1], "[B, ..., p] and [B, ..., d]", left, right)
-        self.shape = (left.shape[0], left.shape[-1], right.shape[-1])
-        g, x = same_dtype(left, right)
-        if g.ndim != 3:
-            lead = (len(g), math.prod(g.shape[1:-1]))
-            g, x = g.reshape(*lead, self.shape[1]), x.reshape(*lead, self.shape[2])
-        self._g, self._x, self._window = g, x, _LINEAR
+        shape, other = left.shape, right.shape
+        self._expect(len(shape) > 1 and shape[:-1] == other[:-1], "[B, ..., p] and [B, ..., d]", left, right)
+        self.shape = (shape[0], shape[-1], other[-1])
+
+    @functools.cached_property
+    def _operands(self) -> tuple[Tensor, Tensor]:
+        (size, p, d), (g, x) = self.shape, same_dtype(*self._tensors)
+        tokens = math.prod(g.shape[1:-1])
+        return (g, x) if g.ndim == 3 else (g.reshape(size, tokens, p), x.reshape(size, tokens, d))
 
     def _write(self, samples: slice, out: Tensor, accumulate: bool, backend: Backend) -> None:
-        backend.run(OUTER, (take(self._g, samples), take(self._x, samples)), (out,), accumulate=accumulate)
+        g, x = self._operands
+        backend.run(OUTER, (take(g, samples), take(x, samples)), (out,), accumulate=accumulate)
 
     def _like(self, g: Tensor, x: Tensor, groups: int) -> "Outer":
         return Outer(g, x)

@@ -26,8 +26,6 @@ TILES = Kernel(tiles.reduce, reduces=True, total=True, rows=lambda inputs, outpu
 _MAX_MASS = {2: 1024, 4: 32, 8: 1024}
 # Within these, a weight times an operand whose square is in range stays in range too.
 _PLAIN_WEIGHTS = (1e-15, 1e15)
-# Stored gradients of up to this many values in all are stacked with others of their shape, 16 times as many at most.
-_SMALL_ON_CPU, _SMALL_ON_GPU = 1 << 18, 1 << 22
 
 
 def squares_dtype(device: torch.device) -> torch.dtype:
@@ -49,23 +47,23 @@ class Part(abc.ABC):
 class Stack(Part):
     """Stored gradients."""
 
-    def __init__(self, gradients: dict[str, Tensor], backend: Backend) -> None:
-        self.names, self._backend = tuple(gradients), backend
-        tensors = list(gradients.values())
-        stack = as_real(torch.stack(tensors) if len(tensors) > 1 else tensors[0][None])
+    def __init__(self, names: tuple[str, ...], gradients: Tensor, backend: Backend) -> None:
+        """`gradients` is [L, B, ...]."""
+        self.names, self._backend = names, backend
+        stack = as_real(gradients)
         self._values = stack.reshape(*stack.shape[:2], -1).transpose(0, 1)
         self.squares = stack.new_empty(self._values.shape[:2], dtype=squares_dtype(stack.device))
         backend.run(STORED_NORMS, (self._values,), (self.squares,))
 
     def add_to(self, total: Tensor, accumulate: bool, weights: Tensor) -> None:
         inputs = self._values, weights.expand_as(self.squares)
-        self._backend.run(STORED_SUM, inputs, (as_real(total).view(len(total), -1),), accumulate=accumulate)
+        self._backend.run(STORED_SUM, inputs, (as_real(total).view(len(self.names), -1),), accumulate=accumulate)
 
 
 class _Rows(Part):
     def __init__(self, name: str, table: Table, backend: Backend) -> None:
         self.names, self._table, self._backend = (name,), table, backend
-        self.squares = Stack({name: table.rows}, backend).squares
+        self.squares = Stack(self.names, table.rows[None], backend).squares
 
     def add_to(self, total: Tensor, accumulate: bool, weights: Tensor) -> None:
         self._backend.run(ROWS_SUM, (*self._table, weights[:, 0]), (total[0] if accumulate else total[0].zero_(),))
@@ -78,7 +76,7 @@ class _Factored(Part):
         if product is None:
             assert addend is not None
             product = Outer(*(addend.new_empty(len(addend), 0, n) for n in addend.shape[1:]))
-        self._operands, self._window = (product._g, product._x), product._window
+        self._operands, self._window = product._operands, product._window
         self._addend = None if addend is None else addend.flatten(2)
         self._shape = product.shape[1], math.prod(product.shape[2:])
         self._few = terms.method == "gram"
@@ -99,7 +97,7 @@ class _Tiled(_Factored):
     def __init__(self, name: str, terms: Terms, backend: Backend) -> None:
         super().__init__(name, terms, backend)
         g = self._operands[0]
-        self.squares = g.new_zeros(len(g), 1, dtype=squares_dtype(g.device))
+        self.squares = g.new_zeros(g.shape[0], 1, dtype=squares_dtype(g.device))
         self._tiles(torch.ones_like(self.squares), self.squares, None)
 
     def add_to(self, total: Tensor, accumulate: bool, weights: Tensor) -> None:
@@ -112,11 +110,11 @@ class _Gram(_Factored):
     def __init__(self, name: str, terms: Terms, backend: Backend) -> None:
         super().__init__(name, terms, backend)
         g = self._operands[0]
-        found = g.new_empty(len(g), 2, dtype=squares_dtype(g.device))
+        found = g.new_empty(g.shape[0], 2, dtype=squares_dtype(g.device))
         backend.run(GRAM_NORMS, self._operands, (found,), window=self._window)
         if self._table:
             backend.run(CROSS_TERMS, (*self._operands, *self._table), (cross := torch.empty_like(found),))
-            found.add_(cross, alpha=2).add_(Stack({name: self._table.rows}, backend).squares)
+            found.add_(cross, alpha=2).add_(Stack(self.names, self._table.rows[None], backend).squares)
         self.squares, self.doubt = found[:, :1], found[:, 1:] / _MAX_MASS[g.itemsize]
         self._tiled: Tensor | None = None
 
@@ -136,15 +134,20 @@ class _Gram(_Factored):
             self._tiles(tiled, None, total)
 
 
+def small_size(device: torch.device) -> int:
+    """Stored gradients of up to this many values in all are stacked with others, to 16 times as many at most."""
+    return 1 << 18 if device.type == "cpu" else 1 << 22
+
+
 def is_small(terms: Terms) -> bool:
     """Whether the gradients are worth a copy to be reduced together with others."""
     stored = terms.dense if terms.method == "store" else None
-    return stored is not None and stored.numel() <= (_SMALL_ON_CPU if stored.is_cpu else _SMALL_ON_GPU)
+    return stored is not None and stored.numel() <= small_size(stored.device)
 
 
 def part_of(name: str, terms: Terms, backend: Backend) -> Part:
     if terms.method == "store" and terms.dense is not None:
-        return Stack({name: terms.dense}, backend)
+        return Stack((name,), terms.dense[None], backend)
     if terms.method == "rows" and terms.table:
         return _Rows(name, terms.table, backend)
     return (_Gram if terms.method == "gram" else _Tiled)(name, terms, backend)
@@ -156,9 +159,10 @@ def stacks_of(small: dict[str, Tensor], backend: Backend) -> Iterator[Stack]:
     for name, tensor in small.items():
         by_layout.setdefault((tensor.shape, tensor.dtype), []).append(name)
     for (shape, _), names in by_layout.items():
-        most = 16 * (_SMALL_ON_CPU if small[names[0]].is_cpu else _SMALL_ON_GPU) // shape.numel()
+        most = 16 * small_size(small[names[0]].device) // shape.numel()
         for start in range(0, len(names), most):
-            yield Stack({name: small.pop(name) for name in names[start : start + most]}, backend)
+            some = tuple(names[start : start + most])
+            yield Stack(some, torch.stack([small.pop(name) for name in some]), backend)
 
 
 def sum_of(columns: Iterable[Tensor]) -> Tensor:

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from torch import Tensor
 
 from psg.factors._backend import Backend, Kernel
-from psg.factors._base import ProductFactor, same_dtype, take
+from psg.factors._base import ProductFactor, take
 from psg_kernels import conv
 from psg_kernels.product import Window
 
@@ -35,11 +35,10 @@ class Patches(ProductFactor):
         fits = fits and grad.shape[:2] == input.shape[:2] and not (grad.shape[2] % groups or input.shape[2] % groups)
         self._expect(fits, f"[B, N, Cout, *O] and [B, N, Cin, *I] with {axes} axes and {groups} groups", grad, input)
         self.shape = (grad.shape[0], grad.shape[2], input.shape[2] // groups, *kernel_size)
-        self._g, self._x = same_dtype(grad, input)
         self._window = Window(tuple(kernel_size), tuple(stride), tuple(padding), tuple(dilation), groups)
 
     def _write(self, samples: slice, out: Tensor, accumulate: bool, backend: Backend) -> None:
-        operands = take(self._g, samples), take(self._x, samples)
+        operands = [take(operand, samples) for operand in self._operands]
         backend.run(WEIGHT_GRADS, operands, (out,), accumulate=accumulate, **self._window.options())
 
     def _like(self, g: Tensor, x: Tensor, groups: int) -> "Patches":

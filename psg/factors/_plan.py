@@ -41,13 +41,13 @@ class Plan:
 
     def add(self, term: Any) -> None:
         if isinstance(term, ProductFactor):
-            g, x, window = term._g, term._x, term._window
+            (g, x), window = term._operands, term._window
             if self._form and self._form[0] != window.groups:
                 self.method = "store"
                 return
             self._form = window.groups, g.itemsize, bool(window.kernel)
             self._tokens += sizes(g, x, window)[0]
-            self._product_bytes += (g.nbytes + x.nbytes) // len(g)
+            self._product_bytes += (g.nbytes + x.nbytes) // term.shape[0]
         elif isinstance(term, Rows):
             self._ids += term._ids.shape[1]
         elif isinstance(term, Tensor) and not self._dense:

@@ -1,12 +1,13 @@
 """The factor of an embedding."""
 
 import math
+from collections.abc import Hashable, Sequence
 
 import torch
 from torch import Tensor
 
 from psg.factors._backend import Backend, Kernel
-from psg.factors._base import Factor, take
+from psg.factors._base import Factor, concatenated, take
 from psg_kernels import embedding
 
 SCATTER_ROWS = Kernel(embedding.scatter_rows)
@@ -25,6 +26,13 @@ class Rows(Factor):
         lead = (len(ids), math.prod(ids.shape[1:]))
         self._ids, self._grad = ids.reshape(lead), grad.reshape(*lead, grad.shape[-1])
         self._padding_idx = None if padding_idx is None else padding_idx % num_rows
+
+    def _kind(self) -> Hashable:
+        return self._padding_idx
+
+    def _for_all(self, factors: Sequence["Rows"]) -> "Rows":
+        ids, grad = concatenated(factors)
+        return Rows(ids, grad, self.shape[1], self._padding_idx)
 
     def _write(self, samples: slice, out: Tensor, accumulate: bool, backend: Backend) -> None:
         operands = take(self._ids, samples), take(self._grad, samples)

@@ -36,7 +36,7 @@ def batched(info: VmapInfo, dim: int | None, tensor: Tensor) -> Tensor:
 
 def autocast_input(tensor: Tensor) -> Tensor:
     """The input of a matmul or a convolution as autocast hands it over, which is the form worth saving."""
-    device = tensor.device.type
+    device = "cpu" if tensor.is_cpu else tensor.device.type
     if torch.is_autocast_enabled(device) and tensor.is_floating_point() and tensor.dtype != torch.float64:
         return tensor.to(torch.get_autocast_dtype(device))
     return tensor

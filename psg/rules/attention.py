@@ -54,7 +54,9 @@ def scaled_dot_product_attention(
     lead = (info.batch_size, max(tensor.shape[1] for tensor in operands))
 
     def fold(tensor: Tensor) -> Tensor:
-        return tensor.expand(*lead, *tensor.shape[2:]).flatten(0, 1) if rank > 4 else tensor
+        if rank > 4 and tensor.shape[:2] != lead:
+            tensor = tensor.expand(*lead, *tensor.shape[2:])
+        return tensor.flatten(0, 1) if rank > 4 else tensor
 
     if attn_mask is not None and (in_dims[3] is not None or (attn_mask.ndim == rank - 1 and len(attn_mask) > 1)):
         attn_mask = fold(align(batched(info, in_dims[3], attn_mask)))

@@ -14,7 +14,7 @@ from psg.transforms.draws import Draws
 from psg.transforms.fresh import Fresh
 from psg.transforms.levels import Level, open_levels
 from psg.transforms.op_loop import BROKEN, loop_op
-from psg.transforms.ops import Function, Kind, Op, describe, tensors_in, written_by
+from psg.transforms.ops import IDLE, Function, Kind, Op, describe, tensors_in, written_by
 from psg.transforms.registry import RULES, VmapInfo
 from psg.transforms.sequential import sequential_vmap
 from psg.transforms.signals import Groups, Stop, is_final
@@ -24,6 +24,7 @@ from psg.transforms.weights import StandIns, owner_behind
 
 Args = tuple[Any, ...]
 Kwargs = dict[str, Any]
+_METADATA, _COMPUTE = Kind.METADATA, Kind.COMPUTE  # an enum's members are slow to look up
 _RECOMPUTED = "saved-tensor hooks, such as activation checkpointing's, would run outside vmap"
 
 
@@ -80,19 +81,22 @@ class Batching(Level):
     def __torch_function__(self, func: Function, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         op = describe(func)
         kwargs = kwargs or {}
-        if op.kind is Kind.METADATA:
+        if op.kind is _METADATA:
             return func(*args, **kwargs)
         if self.covered and not self.is_innermost():
             return self._for_inner_level(func, op, args, kwargs)
+        idle = op.random and op.function in IDLE and IDLE[op.function](*args, **kwargs)
+        if idle and op.function not in RULES:
+            return func(*args, **kwargs)
         groups: Groups = ()
         retry = False
         try:
             self._inspector.inspect(op, args, kwargs)
             if (targets := written_by(op, args, kwargs)) and (shared := [t for t in targets if not self.varies(t)]):
                 self._before_shared_write(op, shared, args, kwargs)
-            if op.kind is not Kind.COMPUTE:
+            if op.kind is not _COMPUTE:
                 return self._special(func, op, args, kwargs)
-            if op.random and (op.body is None or op.function in RULES):
+            if op.random and not idle and (op.body is None or op.function in RULES):
                 with self._drawing(op, args, kwargs):
                     return self._compute(func, op, args, kwargs)
             return self._compute(func, op, args, kwargs)
@@ -152,10 +156,11 @@ class Batching(Level):
             if self.stand_ins:
                 self.stand_ins.forget(args[0])  # its stand-in shows the old memory
             return func(*args)
-        result = rule_calls.try_registered(self, func, op, args, kwargs)
+        has_rule = op.function in RULES
+        result = rule_calls.try_registered(self, func, op, args, kwargs) if has_rule else NotImplemented
         if result is NotImplemented:
-            opaque = op.body is None or op.function in RULES
-            if opaque and not op.random and self._is_for_outer_levels(args, kwargs):
+            opaque = op.body is None or has_rule
+            if self._nested and opaque and not op.random and self._is_for_outer_levels(args, kwargs):
                 result = below_level(func, *args, **kwargs)
             # A body may call a C function that goes by the Python function's name.
             elif op.body and func is not self._inside and not autocast.governs(op, args):

@@ -45,6 +45,7 @@ class Sink:
 @dataclass(frozen=True)
 class Job:
     model: nn.Module
+    modules: dict[str, nn.Module]  # as named_modules() gives them
     parameters: dict[str, Tensor]  # the trainable ones
     device: torch.device
     samples: Samples

@@ -1,5 +1,6 @@
 """The fallback ladder for a model: runs every sample of a job on the fastest rung that gives the loop's answer."""
 
+import functools
 from collections.abc import Sequence
 
 import torch
@@ -32,7 +33,7 @@ class Ladder(Descent):
             raise PsgRuntimeError(
                 "per-sample gradients cannot be taken inside vmap, grad or another function transform"
             )
-        modules = dict(self.job.model.named_modules())
+        modules = self.job.modules
         with torch.inference_mode(False), torch.enable_grad(), eager(), modes_kept_out(modules.values()):
             self._state = ModelState(modules)
             try:
@@ -88,6 +89,7 @@ def _obstacle(job: Job) -> str | None:
     return None
 
 
+@functools.lru_cache(maxsize=64)
 def _overrides_ops(kind: type) -> bool:
     return any(
         getattr(kind, name) is not getattr(nn.Parameter, name) for name in ("__torch_function__", "__torch_dispatch__")

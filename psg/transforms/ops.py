@@ -86,10 +86,14 @@ def describe(function: Function) -> Op:
 # For ops whose schema does not tell: `function(*args, **kwargs)` gives the arguments that this call writes to.
 HIDDEN_WRITES: dict[Function, Callable[..., Any]] = {}
 
+# For random ops that are often switched off: `function(*args, **kwargs)` says that this call draws and writes nothing.
+IDLE: dict[Function, Callable[..., bool]] = {}
+
 
 def written_by(op: Op, args: Sequence[Any], kwargs: dict[str, Any]) -> Sequence[Tensor]:
     """The tensors that a call is about to write to."""
-    if not (op.writes or op.also_writes or kwargs or op.function in HIDDEN_WRITES):
+    by_keyword = kwargs and ("out" in kwargs or "inplace" in kwargs)
+    if not (op.writes or op.also_writes or by_keyword or op.function in HIDDEN_WRITES):
         return ()
     targets = [args[at] if at < len(args) else kwargs.get(name) for at, name in op.also_writes]
     if op.writes or kwargs.get("inplace"):

@@ -51,6 +51,8 @@ class Rule:
 
     def bind(self, args: Sequence[Any], kwargs: dict[str, Any]) -> tuple[list[Any], dict[str, Any]]:
         """The call with keywords and defaults moved into their positions, and the keywords that have none."""
+        if not kwargs and len(args) == len(self._parameters) == self._capacity and (len(args),) in self._accepted:
+            return list(args), kwargs
         bound, rest = list(args), dict(kwargs)
         for name, default in self._parameters[len(args) :]:
             if name not in rest and default is _REQUIRED:
@@ -72,6 +74,9 @@ class Rule:
 
     def wrap_result(self, result: Any, level: int, batch_size: int) -> Any:
         """Checks a rule's `(output, out_dims)` and hides the output's batch axes."""
+        usual = type(result) is tuple and len(result) == 2 and type(result[0]) is Tensor and type(result[1]) is int
+        if usual and result[1] == 0 and result[0].ndim and result[0].shape[0] == batch_size:
+            return torch_internals.wrap(result[0], level)
         dims = self.check_result(result, batch_size)
         if isinstance(output := result[0], Tensor):
             return output if dims[0] is None else torch_internals.wrap(output, level, dims[0])

@@ -12,7 +12,9 @@ from psg.transforms.levels import Level
 from psg.transforms.ops import Function, Op, tensors_in
 from psg.transforms.registry import RULES, Rule, VmapInfo
 from psg.transforms.signals import Stop
-from psg.transforms.weights import owner_of
+from psg.transforms.weights import Owner, owner_of
+
+_NUMBERS = frozenset((int, float))
 
 
 def try_registered(level: Level, func: Function, op: Op, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
@@ -34,6 +36,8 @@ def _run_registered(level: Level, rule: Rule, func: Function, bound: list[Any], 
     if not batched:
         return NotImplemented
     result = run(rule, func, level.info, in_dims, physical, rest, batched)
+    if type(result) is tuple and len(result) == 2 and type(result[1]) is int and _has_graph(result[0]):
+        return result
     if result is not NotImplemented and torch.is_grad_enabled():
         outputs = [t for t in tensors_in(result[:1] if type(result) is tuple else ()) if t.is_floating_point()]
         if outputs and not any(t.requires_grad for t in outputs) and any(t.requires_grad for t in batched):
@@ -43,17 +47,28 @@ def _run_registered(level: Level, rule: Rule, func: Function, bound: list[Any], 
     return result
 
 
+def _has_graph(output: Any) -> bool:
+    return type(output) is Tensor and output.requires_grad
+
+
 def _unwrap(level: Level, values: Any, batched: list[Tensor]) -> tuple[tuple[Any, ...], tuple[Any, ...]]:
     """The physical values, batch axis first, and their in_dims. Adds those that have one to `batched`."""
     items, dims = [], []
     stand_ins = level.stand_ins
     for value in values:
         dim: Any = None
-        if stand_ins and id(value) in stand_ins.names and torch.is_grad_enabled():
-            value, dim = for_rule(stand_ins.leaf(value), 0, level)
-        elif isinstance(value, Tensor):
-            value, dim = for_rule(*torch_internals.unwrap(value, level.number), level)
-        elif type(value) in (list, tuple) and any(True for _ in tensors_in(value)):
+        if isinstance(value, Tensor):
+            if stand_ins and id(value) in stand_ins.names and torch.is_grad_enabled():
+                value, dim = stand_ins.leaf(value), 0
+            else:
+                value, dim = torch_internals.unwrap(value, level.number)
+            if dim or level.differentiating:
+                value, dim = for_rule(value, dim, level)
+        elif (
+            type(value) in (list, tuple)
+            and not _NUMBERS.issuperset(map(type, value))
+            and any(True for _ in tensors_in(value))
+        ):
             value, dim = map(type(value), _unwrap(level, value, batched))
         if dim == 0:
             batched.append(value)
@@ -83,20 +98,26 @@ def run(
     batched: list[Tensor],
 ) -> Any:
     """What the rule for `function` returns. `batched` are the tensors in `physical` that have a batch axis."""
+    owners = [owner for owner in map(owner_of, batched) if owner]
+    if owners and any(owner.collection for owner in owners) and torch.is_grad_enabled():
 
-    def call(physical: Sequence[Any], batched: list[Tensor]) -> Any:
-        owners = [owner for owner in map(owner_of, batched) if owner]
-        for owner in owners:
-            owner.rule, owner.owes_factor = rule.name, False
-        result = rule.function(info, in_dims, *physical, **rest)
-        if result is not NotImplemented and torch.is_grad_enabled():
-            for owner in (owner for owner in owners if owner.owes_factor):
-                raise PsgRuntimeError(
-                    f"{rule.label} took the shared value of {owner.name} but attached no factor for it, so its "
-                    "gradient would be lost. Pass the output through psg.attach_factors."
-                )
-        return result
+        def call(physical: Sequence[Any], batched: list[Tensor]) -> Any:
+            return _call(rule, info, in_dims, physical, rest, [owner for owner in map(owner_of, batched) if owner])
 
-    if torch.is_grad_enabled() and any((owner := owner_of(t)) and owner.collection for t in batched):
         return factored.run(call, lambda *args: function(*args, **rest), rule.label, info, in_dims, physical)
-    return call(physical, batched)
+    return _call(rule, info, in_dims, physical, rest, owners)
+
+
+def _call(
+    rule: Rule, info: VmapInfo, in_dims: Any, physical: Sequence[Any], rest: dict[str, Any], owners: list[Owner]
+) -> Any:
+    for owner in owners:
+        owner.rule, owner.owes_factor = rule.name, False
+    result = rule.function(info, in_dims, *physical, **rest)
+    for owner in owners:
+        if owner.owes_factor and result is not NotImplemented and torch.is_grad_enabled():
+            raise PsgRuntimeError(
+                f"{rule.label} took the shared value of {owner.name} but attached no factor for it, so its "
+                "gradient would be lost. Pass the output through psg.attach_factors."
+            )
+    return result

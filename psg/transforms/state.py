@@ -74,6 +74,10 @@ def _of_type(values: list[Any], kinds: list[type], wanted: Any) -> Iterator[Any]
     return compress(values, map(chosen.__contains__, kinds))
 
 
+def _values(dicts: list[Any]) -> Iterator[Any]:
+    return chain.from_iterable(map(operator.methodcaller("values"), dicts))
+
+
 def _edited(container: Any, content: Any) -> bool:
     if len(container) != len(content):
         return True
@@ -107,6 +111,9 @@ class ModelState:
                 if tensor is not None:
                     self._track(tensor, eagerly=True)
         self._walk([vars(module) for module in self.modules.values()])
+        self._dicts = [container for container, _ in self._filled if isinstance(container, dict)]
+        self._others = [pair for pair in self._filled if not isinstance(pair[0], dict)]
+        self._seen = list(map(len, self._dicts)), list(_values(self._dicts))
         self._versions = {key: torch_internals.version(tensor) for key, tensor in self._tensors.items()}
         self._autograd = [(p, p.requires_grad, p.grad) for p in self._tensors.values() if isinstance(p, nn.Parameter)]
 
@@ -178,7 +185,11 @@ class ModelState:
         return {(id(change.target), change.key): change for change in changes}
 
     def _take_edits(self) -> Iterator[Change]:
-        edited = [(container, content) for container, content in self._filled if _edited(container, content)]
+        # Mostly nothing has changed, which one loop in C can tell of all the dicts together.
+        edited = [pair for pair in self._others if _edited(*pair)]
+        sizes, values = self._seen
+        if list(map(len, self._dicts)) != sizes or not all(map(operator.is_, _values(self._dicts), values)):
+            edited = [pair for pair in self._filled if _edited(*pair)]
         edited += [(container, {}) for container in {id(c): c for c in filter(None, self._empty)}.values()]
         for container, content in edited:
             now = _snapshot(container)

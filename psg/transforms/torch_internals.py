@@ -2,9 +2,10 @@
 
 import contextlib
 import functools
+import operator
 import sys
 import types
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from typing import Any, NamedTuple
 
 import torch
@@ -14,6 +15,7 @@ from torch.autograd import forward_ad
 from torch.utils import _pytree, checkpoint
 
 _C: Any = _untyped
+_VERSION = operator.attrgetter("_version")
 
 pytree: Any = _pytree
 is_batched: Callable[[Tensor], bool] = _C.is_batchedtensor
@@ -167,7 +169,18 @@ def requires_grad(tensor: Tensor) -> bool:
 
 def version(tensor: Tensor) -> int:
     """A count of the writes to a tensor and its views. Inference tensors keep none."""
-    return 0 if tensor.is_inference() else tensor._version
+    try:
+        return tensor._version
+    except RuntimeError:
+        return 0
+
+
+def writes_to(tensors: Collection[Tensor]) -> int:
+    """The sum of their versions."""
+    try:
+        return sum(map(_VERSION, tensors))
+    except RuntimeError:
+        return sum(map(version, tensors))
 
 
 def forget_history(tensor: Tensor) -> None:
@@ -185,6 +198,33 @@ def has_gradient_hooks(tensor: Tensor) -> bool:
 def registered_tensors(module: torch.nn.Module) -> tuple[Any, Any]:
     """The tables in which a module keeps its own parameters and its own buffers."""
     return module._parameters, module._buffers
+
+
+def named_parts(model: torch.nn.Module) -> tuple[dict[str, torch.nn.Module], dict[str, Tensor]]:
+    """`named_modules()` and `named_parameters()` from one walk, which is quicker than either."""
+    modules: dict[str, torch.nn.Module] = {}
+    parameters: dict[str, Tensor] = {}
+    seen: set[int] = set()
+    pending = [("", model)]
+    while pending:
+        name, module = pending.pop()
+        if module is None or id(module) in seen:
+            continue
+        seen.add(id(module))
+        modules[name], prefix = module, f"{name}." if name else ""
+        for key, parameter in module._parameters.items():
+            if parameter is not None and id(parameter) not in seen:
+                seen.add(id(parameter))
+                parameters[prefix + key] = parameter
+        if module._modules:
+            pending += reversed([(prefix + key, child) for key, child in module._modules.items()])  # type: ignore[misc]
+    walkers = ("named_modules", "named_parameters", "_named_members")
+    kinds = set(map(type, modules.values()))
+    if any(
+        getattr(kind, walker) is not getattr(torch.nn.Module, walker) for kind in kinds for walker in walkers
+    ) or not vars(model).keys().isdisjoint(walkers):
+        return dict(model.named_modules()), dict(model.named_parameters())
+    return modules, parameters
 
 
 def compiler_loaded() -> bool:

@@ -13,6 +13,8 @@ from psg.transforms import torch_internals
 _OWNER = "_psg_owner"
 Deliver = Callable[[str, Any, str], None]  # takes a parameter's name, a factor and the name of the op
 
+_Target = tuple["Owner", str, torch.Size]  # of a factor: whose it is, the op that yields it, and its shape
+
 # Stand-ins that a model's own code got hold of. One outlives its pass only if that code has cached it.
 EXPOSED: weakref.WeakValueDictionary[int, Tensor] = weakref.WeakValueDictionary()
 
@@ -59,16 +61,26 @@ class StandIns:
         self.volatile: set[int] = set()  # their owners'
         self._batch_size, self._deliver = batch_size, deliver
         self._leaves: dict[int, Tensor] = {}
+        # Made in one tight loop, they cost a fraction of what they would between a model's ops.
+        self._ready = {id(parameter): self._make(parameter) for parameter in parameters.values()}
+
+    def _make(self, parameter: Tensor) -> tuple[Tensor, Owner]:
+        value = parameter.detach()
+        owner = Owner(self.names[id(parameter)], value, self._deliver, 0, self.volatile)
+        return stand_in(value.expand(self._batch_size, *value.shape).requires_grad_(), owner), owner
 
     def leaf(self, parameter: Tensor) -> Tensor:
         leaf = self._leaves.get(id(parameter))
         if leaf is None:
-            name = self.names[id(parameter)]
-            with torch_internals.modes_disabled(), torch_internals.layers_lifted(1):
-                value = parameter.detach()
-                leaf = value.expand(self._batch_size, *value.shape).requires_grad_()
-            self._leaves[id(parameter)] = stand_in(leaf, Owner(name, value, self._deliver, 0, self.volatile))
-            self.made.append((name, leaf))
+            ready = self._ready.pop(id(parameter), None)
+            with torch_internals.modes_disabled():
+                # The forward pass may have given the parameter other memory.
+                if ready is None or not parameter.is_set_to(ready[1].value):
+                    with torch_internals.layers_lifted(1):
+                        ready = self._make(parameter)
+            leaf, owner = ready
+            self._leaves[id(parameter)] = leaf
+            self.made.append((owner.name, leaf))
         return leaf
 
     def forget(self, parameter: Tensor) -> None:
@@ -100,7 +112,7 @@ def shared_weight(weight: Tensor | None) -> Tensor | None:
     The value has the parameter's own shape and is cut off from autograd. A rule that takes it must supply the
     parameter's gradient with `attach_factors`.
     """
-    owner = owner_of(weight)
+    owner: Owner | None = getattr(weight, _OWNER, None)
     if owner is None or owner.deliver is None or owner.value.is_complex():
         return None
     owner.owes_factor = True
@@ -119,16 +131,19 @@ def attach_factors(
     """
     if isinstance(weights, Tensor) or not isinstance(output, Tensor):
         raise PsgTypeError("attach_factors takes one output tensor, then a tuple of weights")
-    owners = [owner_of(weight) for weight in weights]
-    for weight, owner in zip(weights, owners, strict=True):
-        if owner is not None:
+    targets: list[_Target | None] = []
+    for weight in weights:
+        if (owner := getattr(weight, _OWNER, None)) is not None:
             owner.owes_factor, owner.tapped = False, True
-        elif weight is not None:
+            targets.append((owner, owner.rule, weight.shape))  # type: ignore[union-attr]
+        elif weight is None:
+            targets.append(None)
+        else:
             raise PsgValueError("attach_factors got a weight for which shared_weight gives None; pass None for it")
-    if not any(owners):
+    if not any(targets):
         return output
     # Only `output` and the weights are inputs in autograd's eyes: the weights keep this node on the backward path.
-    return _Tap.apply((factors, saved, [(owner, owner and owner.rule) for owner in owners]), output, *weights)  # type: ignore[no-any-return]
+    return _Tap.apply((factors, saved, targets), output, *weights)  # type: ignore[no-any-return]
 
 
 class _Tap(torch.autograd.Function):
@@ -136,9 +151,8 @@ class _Tap(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, plan: Any, output: Tensor, *weights: Tensor | None) -> Tensor:
-        ctx.factors, saved, ctx.owners = plan
+        ctx.factors, saved, ctx.targets = plan
         ctx.is_derivative = True
-        ctx.shapes = [None if weight is None else weight.shape for weight in weights]
         ctx.save_for_backward(*saved)
         ctx.set_materialize_grads(False)
         # Autograd forbids in-place ops on an input that is returned as it is, but not on an alias.
@@ -146,21 +160,22 @@ class _Tap(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor | None) -> tuple[Tensor | None, ...]:  # type: ignore[override]
+        targets = ctx.targets
         if grad is not None:
-            saved = ctx.saved_tensors
-            if volatile := next(owner for owner, _ in ctx.owners if owner).volatile:
+            saved, (owner, rule, _) = ctx.saved_tensors, next(filter(None, targets))
+            if volatile := owner.volatile:
                 saved = [t.clone() if t is not None and torch_internals.address(t) in volatile else t for t in saved]
             factors = ctx.factors(grad, *saved)
-            if not isinstance(factors, list | tuple) or len(factors) != len(ctx.owners):
-                rule = next(rule for owner, rule in ctx.owners if owner)
-                raise PsgValueError(f"the rule for {rule} must yield a tuple of {len(ctx.owners)}, one for each weight")
-            for (owner, rule), shape, factor in zip(ctx.owners, ctx.shapes, factors, strict=True):
-                if owner is None or factor is None:
+            if not isinstance(factors, (tuple, list)) or len(factors) != len(targets):
+                raise PsgValueError(f"the rule for {rule} must yield a tuple of {len(targets)}, one for each weight")
+            for target, factor in zip(targets, factors, strict=True):
+                if target is None or factor is None:
                     continue
+                owner, rule, shape = target
                 if (found := getattr(factor, "shape", None)) != shape:
                     raise PsgValueError(
                         f"the rule for {rule} yielded a factor of shape {found and list(found)} for {owner.name}, "
                         f"whose per-sample gradient has shape {list(shape)}"
                     )
                 owner.deliver(owner.name, factor, rule)
-        return (None, grad, *[None] * len(ctx.owners))
+        return (None, grad, *[None] * len(targets))
