@@ -1,11 +1,12 @@
 """Check each contender against a plain loop over samples, so that only right answers are timed."""
 
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Literal
 
 import torch
 
-from bench.contenders import CONTENDERS, PLAIN, Step, plain_step
+from bench.contenders import CLIPPED, JOBS, MAX_GRAD_NORM, PER_SAMPLE, PLAIN, Step, plain_step
 from bench.workloads import Grads, Workload
 
 CHECKED_SAMPLES = 4
@@ -13,6 +14,8 @@ TOLERANCE = 1e-3
 # Rounding can put a ReLU's input on the other side of zero in a batched call, which moves that sample's gradient by
 # percents. That is rare, so one checked sample may be this far off.
 KINK_TOLERANCE = 0.1
+# In a sum such samples are diluted.
+SUM_TOLERANCE = 5e-3
 
 
 @dataclass(frozen=True)
@@ -26,20 +29,23 @@ class Failure:
         return cls("raises", f"{type(error).__name__}: {first_line}")
 
 
-def checked_steps(workload: Workload) -> tuple[dict[str, Step], dict[str, Failure]]:
+def checked_steps(workload: Workload, job: str = PER_SAMPLE) -> tuple[dict[str, Step], dict[str, Failure]]:
     """Run every contender once. Return the steps of those that are right, and what happened to the others."""
-    expected = loop_grads(workload)
+    if job == CLIPPED:
+        find = partial(find_mismatch_in_sum, expected=loop_clipped_sum(workload))
+    else:
+        find = partial(find_mismatch, expected=loop_grads(workload), batch_size=workload.batch_size)
     steps = {PLAIN: plain_step(workload)}
     steps[PLAIN]()
     failures = {}
-    for name, prepare in CONTENDERS.items():
+    for name, prepare in JOBS[job].items():
         if name == PLAIN:
             continue
         try:
             step = prepare(workload)
             if step is None:
                 continue
-            mismatch = find_mismatch(step(), expected, workload.batch_size)
+            mismatch = find(step())
         except Exception as error:
             failures[name] = Failure.of(error)
             continue
@@ -54,6 +60,21 @@ def loop_grads(workload: Workload) -> dict[int, Grads]:
     """The gradients of a few samples, from the first to the last, each from a pass of its own."""
     indices = torch.linspace(0, workload.batch_size - 1, CHECKED_SAMPLES).round().long().unique().tolist()
     return {i: plain_step(replace(workload, batch=workload.samples(i, i + 1)))() for i in indices}
+
+
+def loop_clipped_sum(workload: Workload) -> Grads:
+    total = {name: torch.zeros_like(p) for name, p in workload.parameters.items()}
+    for i in range(workload.batch_size):
+        grads = plain_step(replace(workload, batch=workload.samples(i, i + 1)))()
+        norm = sum(grad.square().sum().item() for grad in grads.values()) ** 0.5
+        for name, grad in grads.items():
+            total[name].add_(grad, alpha=MAX_GRAD_NORM / max(norm, MAX_GRAD_NORM))
+    return total
+
+
+def find_mismatch_in_sum(total: Grads, expected: Grads) -> str | None:
+    error, name = _worst_error({name: value[None] for name, value in total.items()}, 0, expected)
+    return f"the sum for {name} has a relative error of {error:.2g}" if error > SUM_TOLERANCE else None
 
 
 def find_mismatch(grads: Grads, expected: dict[int, Grads], batch_size: int) -> str | None:

@@ -7,6 +7,7 @@ import torch
 
 from bench.checking import Failure
 from bench.config import Config, ConfigError, load_config
+from bench.contenders import JOBS, PER_SAMPLE
 from bench.memory import Memory, can_measure, measure_memory
 from bench.report import Record, markdown
 
@@ -21,6 +22,7 @@ def pytest_addoption(parser: pytest.Parser) -> None:
     group = parser.getgroup("psg benchmarks")
     group.addoption("--config", default=DEFAULT_CONFIG, help="the workloads' TOML file (configs/bench-cpu.toml)")
     group.addoption("--workloads", metavar="A,B", help="the workloads to run (all of the config's)")
+    group.addoption("--job", default=PER_SAMPLE, choices=list(JOBS), help=f"the function to measure ({PER_SAMPLE})")
     group.addoption("--skip-memory", action="store_true", help="measure only time")
 
 
@@ -48,9 +50,14 @@ def pytest_generate_tests(metafunc: pytest.Metafunc) -> None:
         metafunc.parametrize("workload_name", metafunc.config.stash[_NAMES])
 
 
+def pytest_collection_modifyitems(config: pytest.Config, items: list[pytest.Item]) -> None:
+    others = {f"test_{job}" for job in JOBS if job != config.getoption("--job", PER_SAMPLE)}
+    items[:] = [item for item in items if getattr(item, "originalname", None) not in others]
+
+
 def pytest_terminal_summary(terminalreporter: pytest.TerminalReporter, config: pytest.Config) -> None:
     if records := config.stash[_RECORDS]:
-        terminalreporter.section("psg against its peers")
+        terminalreporter.section("psg against a plain step")
         terminalreporter.write_line(markdown(records))
 
 
@@ -71,4 +78,5 @@ def memory(request: pytest.FixtureRequest, bench_config: Config) -> dict[str, Me
     if request.config.getoption("--skip-memory", False) or not can_measure(bench_config):
         return {}
     selected = [item.callspec.params for item in request.session.items if hasattr(item, "callspec")]
-    return measure_memory([params["workload_name"] for params in selected if "workload_name" in params], bench_config)
+    names = [params["workload_name"] for params in selected if "workload_name" in params]
+    return measure_memory(names, bench_config, request.config.getoption("--job", PER_SAMPLE))

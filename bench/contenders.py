@@ -1,8 +1,8 @@
 """The ways to get gradients that are compared.
 
-`CONTENDERS[name](workload)` does all one-time set-up and returns a step, or None where the contender does not apply.
-A step returns `{name: Tensor[B, *shape]}` (the plain step: the summed gradients) and keeps no reference to it, so
-dropping the result frees it.
+`JOBS[job][name](workload)` does all one-time set-up and returns a step, or None where the contender does not apply.
+A step returns `{name: Tensor[B, *shape]}` or the clipped sum (the plain step: the summed gradients) and keeps no
+reference to it, so dropping the result frees it.
 """
 
 from collections.abc import Callable
@@ -20,6 +20,8 @@ Step = Callable[[], Grads]
 
 PLAIN = "plain"
 PSG = "psg"
+PER_SAMPLE, CLIPPED = "per_sample_grads", "clipped_grads"
+MAX_GRAD_NORM = 1.0
 
 
 def plain_step(workload: Workload) -> Step:
@@ -34,6 +36,11 @@ def plain_step(workload: Workload) -> Step:
 
 def psg_step(workload: Workload) -> Step:
     return lambda: psg.per_sample_grads(workload.model, workload.batch, workload.loss_fn)
+
+
+def psg_clipped_step(workload: Workload) -> Step:
+    arguments = workload.model, workload.batch, workload.loss_fn
+    return lambda: psg.clipped_grads(*arguments, max_grad_norm=MAX_GRAD_NORM).grads
 
 
 def opacus_step(workload: Workload) -> Step:
@@ -86,4 +93,8 @@ CONTENDERS: dict[str, Callable[[Workload], Step | None]] = {
     "Opacus": opacus_step,
     "torch.func": torch_func_step,
     "torch.func adapted": adapted_torch_func_step,
+}
+JOBS: dict[str, dict[str, Callable[[Workload], Step | None]]] = {
+    PER_SAMPLE: CONTENDERS,
+    CLIPPED: {PLAIN: plain_step, PSG: psg_clipped_step},
 }

@@ -22,7 +22,7 @@ import torch
 
 from bench.checking import Failure
 from bench.config import Config, load_config
-from bench.contenders import Step, plain_step, psg_step
+from bench.contenders import JOBS, PER_SAMPLE, PSG, Step, plain_step
 from bench.workloads import Workload, build
 
 _LIBRARIES = {
@@ -37,7 +37,7 @@ _LIBRARIES = {
 class Memory:
     plain_peak_bytes: int
     psg_peak_bytes: int
-    result_bytes: int
+    result_bytes: int  # of all per-sample gradients, whatever the job
 
     @property
     def excess_over_result(self) -> float:
@@ -49,16 +49,16 @@ def can_measure(config: Config) -> bool:
     return config.device == "cuda" or platform.libc_ver()[0] == "glibc"
 
 
-def measure_memory(names: list[str], config: Config) -> dict[str, Memory | Failure]:
+def measure_memory(names: list[str], config: Config, job: str = PER_SAMPLE) -> dict[str, Memory | Failure]:
     """Measure these workloads. One that raises, or whose process is killed, does not stop the others."""
     if config.device == "cuda":
-        return {name: _measure_both(name, config, _measure) for name in names}
+        return {name: _measure_both(name, config, job, _measure) for name in names}
 
     # Timing may tune the allocator to keep what it frees, which would hide a step inside the baseline. The fixed
     # threshold stops glibc from doing so by itself: every tensor of some size goes back to the system when freed.
     env = {key: value for key, value in os.environ.items() if not key.startswith(("GLIBC_TUNABLES", "MALLOC_"))}
     env["MALLOC_MMAP_THRESHOLD_"] = str(64 * 1024)
-    command = [sys.executable, "-m", "bench.memory", str(config.path.resolve()), *names]
+    command = [sys.executable, "-m", "bench.memory", str(config.path.resolve()), job, *names]
     child = subprocess.run(command, env=env, cwd=Path(__file__).parents[1], capture_output=True, text=True)
     if child.returncode:
         raise RuntimeError(f"measuring memory failed with exit status {child.returncode}:\n{child.stderr}")
@@ -101,21 +101,21 @@ def _measure_in_fork(name: str, config: Config, prepare: Callable[[Workload], St
         return pool.submit(_measure, name, config, prepare).result()
 
 
-def _measure_both(name: str, config: Config, measure: Callable[..., tuple[int, int]]) -> Memory | Failure:
+def _measure_both(name: str, config: Config, job: str, measure: Callable[..., tuple[int, int]]) -> Memory | Failure:
     try:
         plain_peak, _ = measure(name, config, plain_step)
-        psg_peak, result = measure(name, config, psg_step)
+        psg_peak, result = measure(name, config, JOBS[job][PSG])
     except Exception as error:
         return Failure.of(error)
     return Memory(plain_peak, psg_peak, result)
 
 
-def main(config_path: str, *names: str) -> None:
+def main(config_path: str, job: str, *names: str) -> None:
     """Print the figures as JSON. This process only imports, so each fork of it is fresh but starts at once."""
     config = load_config(config_path)
     for name in names:
         import_module(_LIBRARIES.get(config.workload(name).model, "torch"))
-    figures = {name: _measure_both(name, config, _measure_in_fork) for name in names}
+    figures = {name: _measure_both(name, config, job, _measure_in_fork) for name in names}
     print(json.dumps({name: asdict(memory) for name, memory in figures.items()}))
 
 

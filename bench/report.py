@@ -13,7 +13,7 @@ import torch
 
 from bench.checking import Failure
 from bench.config import Config
-from bench.contenders import CONTENDERS, PLAIN
+from bench.contenders import CLIPPED, JOBS, PER_SAMPLE, PLAIN
 from bench.memory import Memory
 from bench.timing import Times
 from bench.workloads import Workload
@@ -28,10 +28,16 @@ Record = dict[str, Any]
 
 
 def make_record(
-    workload: Workload, config: Config, times: dict[str, Times], failures: dict[str, Failure], memory: Memory | None
+    job: str,
+    workload: Workload,
+    config: Config,
+    times: dict[str, Times],
+    failures: dict[str, Failure],
+    memory: Memory | None,
 ) -> Record:
     return {
         "format_version": FORMAT_VERSION,
+        "job": job,
         "workload": workload.name,
         "spec": asdict(config.workload(workload.name)),
         "environment": _environment(config),
@@ -45,6 +51,10 @@ def markdown(records: list[Record]) -> str:
     """The report of one run."""
     sections = [_time_section(records), _failure_section(records), _memory_section(records), _footer(records[0])]
     return "\n\n".join(section for section in sections if section)
+
+
+def _job(records: list[Record]) -> str:
+    return str(records[0].get("job", PER_SAMPLE))
 
 
 def _environment(config: Config) -> Record:
@@ -71,7 +81,7 @@ def _cpu_name() -> str:
 
 
 def _time_section(records: list[Record]) -> str:
-    names = [name for name in CONTENDERS if name != PLAIN]
+    names = [name for name in JOBS[_job(records)] if name != PLAIN]
     rows = []
     for record in records:
         plain = record["contenders"][PLAIN]
@@ -79,7 +89,7 @@ def _time_section(records: list[Record]) -> str:
         cells = [_time_cell(record["contenders"].get(name), rounds) for name in names]
         milliseconds = f"{1000 * plain['median_seconds']:.1f}"
         rows.append([record["workload"], record["spec"]["batch_size"], rounds, milliseconds, *cells])
-    caption = "Time for per-sample gradients over a plain forward and backward pass: median (quartiles) of the rounds."
+    caption = f"Time for {_job(records)} over a plain forward and backward pass: median (quartiles) of the rounds."
     return _table(caption, ["workload", "batch", "rounds", "plain, ms", *names], rows)
 
 
@@ -103,7 +113,21 @@ def _failure_section(records: list[Record]) -> str:
     )
 
 
+def _clipped_memory_section(records: list[Record]) -> str:
+    rows = []
+    for record in records:
+        if memory := record["memory"]:
+            sizes = [memory[key] for key in ("result_bytes", "plain_peak_bytes", "psg_peak_bytes")]
+            rows.append(
+                [record["workload"], *(f"{size / MIB:.1f}" for size in sizes), f"{sizes[2] / max(1, sizes[1]):.2f}"]
+            )
+    header = ["workload", "all gradients", "plain peak", "psg peak", "psg peak / plain peak"]
+    return _table("Peak memory in MiB, beyond the model and the batch.", header, rows) if rows else ""
+
+
 def _memory_section(records: list[Record]) -> str:
+    if _job(records) == CLIPPED:
+        return _clipped_memory_section(records)
     rows = []
     for record in records:
         if memory := record["memory"]:

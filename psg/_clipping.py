@@ -3,6 +3,7 @@
 import functools
 import math
 import numbers
+import sys
 from collections.abc import Mapping
 from typing import Any
 
@@ -63,7 +64,7 @@ def _checked(bound: Any, argument: str, dtype: torch.dtype) -> float:
     if not bound > 0:  # type: ignore[operator]
         raise PsgValueError(f"{argument} must be a positive number, not {bound}")
     # Below this, values near the bound or their squares are rounded too coarsely for it to hold.
-    least = 1e-36 if dtype == torch.float32 else 1e-140
+    least = 1e-30 if dtype == torch.float32 else 1e-140
     if bound < least:
         raise PsgValueError(f"{argument} is {bound}, but sums in {dtype} cannot keep a bound below {least}")
-    return float(bound)
+    return math.inf if isinstance(bound, int) and bound > sys.float_info.max else float(bound)

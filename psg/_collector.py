@@ -44,8 +44,7 @@ class Collector(Sink):
             return
         if name not in self._open:
             self._open[name] = Gradient(name, self.job.parameters[name], self.backend)
-        # A backward pass runs without a graph, and dense terms that come after it have none.
-        with torch_internals.autocast_disabled():
+        with torch.no_grad(), torch_internals.autocast_disabled():
             self._open[name].add(gradient)
 
     def complete(self, name: str) -> None:

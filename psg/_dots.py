@@ -14,6 +14,7 @@ from psg.factors import _inner
 from psg.factors._backend import Backend
 from psg.factors._gradient import Terms
 from psg.transforms.job import Job
+from psg.transforms.torch_internals import address
 from psg_kernels._blocks import wide
 
 
@@ -64,7 +65,9 @@ class _Dots(Collector):
 
     def __init__(self, job: Job, backend: Backend, vector: Mapping[str, Tensor]) -> None:
         super().__init__(job, backend)
-        self._vector = vector
+        # It may be the parameters themselves, which a forward pass can change.
+        own = {address(parameter) for parameter in job.parameters.values()}
+        self._vector = {name: t.detach().clone() if address(t) in own else t.detach() for name, t in vector.items()}
         self.by_pass: list[Tensor] = []
 
     def begin(self, rows: Sequence[int]) -> None:
@@ -72,7 +75,7 @@ class _Dots(Collector):
         self._found = [self.zeros(len(rows))]
 
     def _take(self, name: str, terms: Terms) -> None:
-        vector = self._vector[name].detach().to_dense().to(wide(self.job.parameters[name].dtype))
+        vector = self._vector[name].to_dense().to(wide(self.job.parameters[name].dtype))
         self._found += _inner.dots(terms, vector)
 
     def _commit(self, losses: Tensor) -> None:

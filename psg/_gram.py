@@ -42,15 +42,15 @@ class _Gram(Collector):
 
     def __init__(self, job: Job, backend: Backend) -> None:
         super().__init__(job, backend)
-        self._result = self.zeros(job.samples.size, job.samples.size)
+        self._result = self.zeros(0, 0)
         self._pieces: dict[str, list[_inner.Piece]] = {}
         self._done = 0
 
     def begin(self, rows: Sequence[int]) -> None:
         super().begin(rows)
         self._taken: dict[str, _inner.Piece] = {}
-        if not self._done:
-            self._result.zero_()  # a pass over the whole batch may have failed midway
+        if not self._done:  # anew, since a pass over the whole batch may have failed midway
+            self._result = self.zeros(self.job.samples.size, self.job.samples.size)
 
     def _take(self, name: str, terms: Terms) -> None:
         piece = _inner.Piece(slice(self._done, self._done + len(self._rows)), terms)

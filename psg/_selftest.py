@@ -12,12 +12,14 @@ from torch import Tensor
 
 from psg._errors import summary
 from psg._table import row
+from psg.factors import _parts
 from psg.factors._affine import AFFINE_GRADS
 from psg.factors._backend import Kernel, is_gpu, triton_obstacle
 from psg.factors._channel_sum import CHANNEL_SUM
 from psg.factors._outer import OUTER
 from psg.factors._patches import WEIGHT_GRADS
 from psg.factors._rows import SCATTER_ROWS
+from psg_kernels.product import Window
 
 _DTYPES = (torch.bfloat16, torch.float32, torch.float16)
 # Compiling dominates on a GPU. No case starts after this long, so that the whole ends within five minutes.
@@ -75,6 +77,29 @@ def cases(dtype: torch.dtype, full: bool) -> Iterator[Case]:
     yield norm("InstanceNorm, BatchNorm", 1, c, size * size, c)
     yield Case(SCATTER_ROWS, "table", (ids, new(t, d)), (new(vocabulary, d),), {"padding_idx": 0} | fresh)
     yield Case(SCATTER_ROWS, "tied table", (ids, new(t, d)), (new(8, d),), {"padding_idx": None, "accumulate": True})
+
+    def total(*shape: int) -> Tensor:
+        return new(*shape, dtype=torch.float32)[0]
+
+    weights, pair, rows = new(dtype=torch.float64), new(2, dtype=torch.float64), new(t, d, dtype=torch.float32)
+    window = Window((3, 3), (1, 1), (1, 1), (1, 1))
+    products = {
+        "tokens": ((new(t, 2 * d), new(t, d)), Window(), total(2 * d, d)),
+        "one token": ((new(1, d), new(1, d)), Window(), total(d, d)),
+        "conv": ((new(1, 4 * c, size // 4, 5), new(1, 4 * c, size // 4, 5)), window, total(4 * c, 36 * c)),
+    }
+    for label, (operands, window, summed) in products.items():
+        yield Case(_parts.GRAM_NORMS, label, operands, (pair,), {"window": window})
+        yield Case(_parts.PRODUCT_SUM, label, (*operands, weights), (summed,), {"window": window} | fresh)
+        if label != "one token":
+            inputs = (*operands, None, None, None, weights)
+            yield Case(_parts.TILES, label, inputs, (weights, summed), {"window": window, "few": False})
+    head, table = (new(t, vocabulary), new(t, d), ids, rows), total(vocabulary, d)
+    yield Case(_parts.CROSS_TERMS, "tied table", head, (pair,), {})
+    yield Case(_parts.TILES, "tied table", (*head, None, weights), (weights, table), {"window": Window(), "few": True})
+    yield Case(_parts.ROWS_SUM, "table", (ids, rows, weights), (table,), {})
+    yield Case(_parts.STORED_NORMS, "biases", (new(12, d),), (new(12, dtype=torch.float64),), {})
+    yield Case(_parts.STORED_SUM, "biases", (new(12, d), new(12, dtype=torch.float64)), (total(12, d),), fresh)
 
 
 def _measure(case: Case, device: torch.device) -> tuple[str, ...]:

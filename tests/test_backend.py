@@ -17,6 +17,7 @@ from psg_kernels import linear_triton
 from tests.kernels.harness import recorded_launches
 from tests.layers import build
 from tests.oracle import assert_equal, loop64, probed
+from tests.reductions.harness import METHODS, check_clipped, forced
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 
@@ -111,6 +112,25 @@ def test_every_kernel_passes_its_trial_and_draws_no_global_random_number(timings
     assert torch.equal(torch.get_rng_state(), state)
 
 
+@pytest.mark.parametrize("method", METHODS)
+@pytest.mark.parametrize("name", ["conv2d channels-last", "embedding tied", "embedding"])
+def test_every_reduction_kernel_passes_its_trial(timings, name, method):
+    model, batch = build(name, torch.float32, DEVICE)
+    with forced(method), torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
+        check_clipped(model, batch, probed, loop64(model, batch, probed))
+    assert {verdict.correct for verdict in _backend._verdicts.values()} == {True}
+
+
+def test_samples_leave_the_gram_method_by_tritons_kernel_however_slow_it_is(timings):
+    timings.times = (2.0, 1.0)
+    model, batch = build("linear tokens", torch.float32, DEVICE)
+    with forced("gram"):
+        check_clipped(model, batch, probed, loop64(model, batch, probed))
+        with recorded_launches() as launches:
+            check_clipped(model, batch, probed, loop64(model, batch, probed))
+    assert launches == ["tiles_kernel"] * 2
+
+
 def test_auto_launches_no_kernel_on_a_cpu():
     with recorded_launches() as launches:
         psg.per_sample_grads(*build("linear tokens", torch.float32), probed)
@@ -148,13 +168,16 @@ def test_without_triton():
 def test_selftest():
     result = python("-m", "psg", "selftest")
     assert result.returncode == 0, result.stdout + result.stderr
-    assert result.stdout.endswith("\n48 passed, 0 failed\n")
+    assert result.stdout.endswith("\n87 passed, 0 failed\n")
     for name in (
         "linear.outer",
         "linear.channel_sum",
         "conv.weight_grads",
         "norm.affine_grads",
         "embedding.scatter_rows",
+        "gram.square_norms",
+        "weighted.product_sum",
+        "tiles.reduce",
     ):
         assert name in result.stdout
 

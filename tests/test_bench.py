@@ -14,6 +14,7 @@ from bench import contenders
 from bench.checking import checked_steps, find_mismatch, loop_grads
 from bench.config import ConfigError, Timing, load_config
 from bench.memory import measure_memory, peak_bytes
+from bench.report import markdown
 from bench.timing import Race, plan_rounds
 from bench.workloads import build
 
@@ -53,6 +54,24 @@ def test_suite_checks_times_and_reports_every_kind_of_model(tmp_path):
         assert f"{figures['psg']['ratio']:.2f} (" in row
     assert "- bert, torch.func, raises: RuntimeError: vmap" in run.stdout
     assert "Allocator for the timings" in run.stdout
+
+
+@needs_glibc
+def test_suite_measures_the_clipped_sum(tmp_path):
+    run = run_suite("--job=clipped_grads", "--workloads=mlp,cnn", f"--benchmark-json={tmp_path / 'out.json'}")
+    assert run.returncode == 0, run.stdout + run.stderr
+    records = [entry["extra_info"] for entry in json.loads((tmp_path / "out.json").read_text())["benchmarks"]]
+    assert [(r["job"], r["contenders"]["psg"]["status"]) for r in records] == [("clipped_grads", "ok")] * 2
+    assert records[0]["memory"]["psg_peak_bytes"] < records[0]["memory"]["result_bytes"] / 2
+    assert "Time for clipped_grads" in run.stdout and "psg peak / plain peak" in run.stdout
+    # A record with no job is of per-sample gradients.
+    assert "Time for per_sample_grads" in markdown([{k: v for k, v in records[0].items() if k != "job"}])
+
+
+def test_a_sum_without_clipping_is_found_wrong(monkeypatch):
+    monkeypatch.setitem(contenders.JOBS["clipped_grads"], "unclipped", contenders.plain_step)
+    steps, failures = checked_steps(build("cnn", load_config(TOY)), "clipped_grads")
+    assert (list(steps), failures["unclipped"].status) == (["plain", "psg"], "wrong")
 
 
 @needs_glibc

@@ -2,6 +2,7 @@
 
 import ast
 import importlib.util
+import re
 import runpy
 import subprocess
 import sys
@@ -27,6 +28,11 @@ def output_of(name):
 
 def test_the_demo():
     assert "a speed-up of" in output_of("demo")
+
+
+def test_influence_finds_the_flipped_labels():
+    found, flipped = map(int, re.search(r"(\d+) of the (\d+) flipped", output_of("influence")).groups())
+    assert found >= 0.8 * flipped > 0
 
 
 @pytest.mark.parametrize("name", [pytest.param("triton_layer", marks=NEEDS_TRITON), "chunked_attention"])

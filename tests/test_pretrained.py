@@ -23,7 +23,7 @@ def check_on_rules(model, batch, loss_fn, oracle_loss_fn):
         assert_equal({name: grad[i : i + 1] for name, grad in found.items()}, expected)
 
 
-def test_distilgpt2():
+def distilgpt2():
     from transformers import AutoModelForCausalLM, AutoTokenizer
 
     tokenizer = AutoTokenizer.from_pretrained("distilbert/distilgpt2")
@@ -32,6 +32,27 @@ def test_distilgpt2():
     batch = tokenizer(TEXTS, padding=True, return_tensors="pt")
     batch["labels"] = batch["input_ids"].masked_fill(batch["attention_mask"] == 0, -100)
     assert model.lm_head.weight is model.transformer.wte.weight
+    return model, batch
+
+
+def test_distilgpt2_is_clipped():
+    model, batch = distilgpt2()
+    explanation = str(psg.explain(model, batch)).splitlines()
+    assert explanation[2].startswith("transformer.wte.weight") and " gram " in explanation[2]
+    found = psg.clipped_grads(model, batch, max_grad_norm=(bound := 45.0))
+    expected, norms = {name: torch.zeros_like(p) for name, p in model.named_parameters()}, []
+    for i in range(len(TEXTS)):  # a sample at a time, to hold less
+        grads = loop(model, map_batch(lambda t, i=i: t[i : i + 1], batch), lambda model, sample: model(**sample).loss)
+        norms.append(sum(grad.double().square().sum() for grad in grads.values()).sqrt().item())
+        for name, grad in grads.items():
+            expected[name] += grad[0] * min(1, bound / norms[-1])
+    assert min(norms) < bound < max(norms)
+    assert found.norms.tolist() == pytest.approx(norms, rel=1e-4)
+    assert_equal(*({name: total[None] for name, total in sums.items()} for sums in (found.grads, expected)))
+
+
+def test_distilgpt2():
+    model, batch = distilgpt2()
     check_on_rules(model, batch, None, lambda model, sample: model(**sample).loss)
 
     def next_token_loss(model, sample):  # the model's own loss drops to fp32

@@ -102,7 +102,10 @@ def test_autocast():
 def test_versions_and_hooks():
     x = torch.ones(2)
     x[0].add_(1)
-    assert internals.version(x) == 1
+    with torch.inference_mode():
+        uncounted = torch.ones(2)
+    assert (internals.version(x), internals.version(uncounted)) == (1, 0)
+    assert (internals.writes_to([x, x]), internals.writes_to([x, uncounted])) == (2, 1)
     assert not internals.has_gradient_hooks(x.requires_grad_())
     x.register_hook(print)
     assert internals.has_gradient_hooks(x)
@@ -114,6 +117,21 @@ def test_modules():
     assert parameters["weight"] is layer.weight
     assert buffers["running_mean"] is layer.running_mean
     assert (internals.is_batch_norm(layer), internals.is_batch_norm(nn.InstanceNorm1d(2))) == (True, False)
+
+
+def test_named_parts():
+    class Hiding(nn.Sequential):
+        def named_parameters(self):
+            return list(super().named_parameters())[1:]
+
+    shared, tied = nn.Linear(2, 2), nn.Linear(2, 2, bias=False)
+    tied.weight = shared.weight
+    tied.register_module("absent", None)
+    for kind in (nn.Sequential, Hiding):
+        model = kind(nn.Sequential(shared, nn.ParameterList([torch.ones(1)])), tied, shared, nn.LayerNorm(2))
+        modules, parameters = internals.named_parts(model)
+        assert list(modules.items()) == list(model.named_modules())
+        assert [(n, id(p)) for n, p in parameters.items()] == [(n, id(p)) for n, p in model.named_parameters()]
 
 
 def test_the_compiler_is_noticed():

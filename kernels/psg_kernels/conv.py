@@ -8,7 +8,7 @@ from torch.nn.grad import conv1d_weight, conv2d_weight, conv3d_weight
 
 from psg_kernels._blocks import blocks, store, widened
 from psg_kernels._patches import Geometry, Ints, patch_matrices
-from psg_kernels.linear import outer
+from psg_kernels.linear import outer, product
 
 _WEIGHT_GRAD = {1: conv1d_weight, 2: conv2d_weight, 3: conv3d_weight}
 
@@ -43,7 +43,7 @@ def weight_grads(
         if target.is_contiguous():
             outer(grads.mT, patches, target.view(-1, p, d), accumulate=accumulate)
         else:
-            store(target, grads.bmm(patches).view(target.shape), accumulate)
+            store(target, product(grads, patches).reshape(target.shape), accumulate)
 
 
 def _suits_onednn(x: Tensor, out: Tensor, geometry: Geometry, groups: int) -> bool:

@@ -40,7 +40,11 @@ def _scatter(
     B, T, d = g.shape
     # sort() gives its results the layout of its input. Being stable, it fixes the order of each sum.
     sorted_ids, tokens = ids.contiguous().sort(dim=1, stable=True)
-    block_t, block_d = (32, fit(d, 2048)) if _launch.architecture(g.device) == "interpreter" else (16, fit(d, 128))
+    block_t, block_d = (
+        (32, fit(d, 2048))
+        if _launch.architecture(g.device) == "interpreter"
+        else (16, fit(d, 128 if weights is None else 64))
+    )
     launch(
         scatter_rows_kernel,
         B * cdiv(T, block_t) * cdiv(d, block_d),

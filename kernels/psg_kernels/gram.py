@@ -4,6 +4,7 @@ Such a sum cancels where tokens do. So each function also gives the sum's *mass*
 which the rounding error is proportional to.
 """
 
+import functools
 import itertools
 
 import torch
@@ -51,7 +52,7 @@ def _terms_and_diagonals(left: Tensor, right: Tensor) -> tuple[Tensor, Tensor]:
     strips = max(1, min(4, tokens // _STRIP))
     starts = [tokens // strips // 16 * 16 * strip for strip in range(strips)]
     for start, stop in itertools.pairwise([*starts, tokens]):
-        of_g, of_x = (torch.bmm(m[:, start:], m[:, start:stop].mT) for m in (left, right))
+        of_g, of_x = (_inner_products(m[:, start:], m[:, start:stop]) for m in (left, right))
         diagonals.append(of_g.diagonal(0, 1, 2) + of_x.diagonal(0, 1, 2))
         if stop < tokens:
             of_g[:, stop - start :].mul_(2)
@@ -59,12 +60,26 @@ def _terms_and_diagonals(left: Tensor, right: Tensor) -> tuple[Tensor, Tensor]:
     return (terms[0], diagonals[0]) if strips == 1 else (torch.cat(terms, 1), torch.cat(diagonals, 1))
 
 
+def _inner_products(first: Tensor, second: Tensor) -> Tensor:
+    """`first @ second.mT`, with an error of at most about 256 roundings.
+
+    A matmul may add up a whole row in one run, where small terms vanish beside large ones.
+    """
+    if not (first.is_cpu or first.is_mps):
+        return torch.bmm(first.double(), second.double().mT)
+    run = RUN if min(first.shape[1], second.shape[1]) >= 16 else RUN // 2
+    if first.shape[2] <= run:
+        return torch.bmm(first, second.mT)
+    parts = (torch.bmm(a, b.mT) for a, b in zip(first.split(run, 2), second.split(run, 2), strict=True))
+    return functools.reduce(Tensor.add_, parts)
+
+
 def cross_terms(g: Tensor, x: Tensor, ids: Tensor, rows: Tensor, out: Tensor) -> None:
     """`out[b] = (inner product, mass)` of `g[b].T @ x[b]` and a table with `rows[b]` [S, d] added at `ids[b]` [S]."""
     tokens, dtype = g.shape[1], wide(torch.promote_types(x.dtype, rows.dtype))
     for block in blocks(g, tokens * (2 * ids.shape[1] + x.shape[2])):
         with full_precision:
-            terms = torch.bmm(x[block].to(dtype), rows[block].to(dtype).mT)
+            terms = _inner_products(x[block].to(dtype), rows[block].to(dtype))
         terms = terms.mul_(g[block].gather(2, ids[block, None].long().expand(-1, tokens, -1))).flatten(1)
         out[block, 0] = terms.sum(1)
         out[block, 1] = terms.abs_().sum(1)

@@ -12,6 +12,7 @@ from psg_kernels._product_triton import describe, full_precision, load_g, load_x
 from psg_kernels.product import Window
 
 _UNDERFLOW = tl.constexpr(gram.UNDERFLOW[torch.float32])
+_RUN = 256
 
 
 def square_norms(g: Tensor, x: Tensor, out: Tensor, *, window: Window) -> None:
@@ -30,8 +31,10 @@ def square_norms(g: Tensor, x: Tensor, out: Tensor, *, window: Window) -> None:
         FORM=form,
         BLOCK_T=block_t,
         BLOCK_K=tile.depth if form.POINTWISE or arch == "interpreter" else min(tile.depth, 32),
+        RUN=8 * _RUN if kind == "half" else _RUN,  # a 16-bit dot adds 16 terms at a time
         PRECISION="ieee" if kind == "half" else full_precision(arch, kind),
-        num_warps=tile.num_warps if block_t == tile.rows else 4,
+        # Gathering patches takes an address for each element, which four warps have no room for.
+        num_warps=4 if block_t < tile.rows else tile.num_warps if form.POINTWISE else 8,
         num_stages=tile.num_stages,
     )
     _launch.combine(written, out, accumulate=False)
@@ -58,6 +61,7 @@ def cross_terms(g: Tensor, x: Tensor, ids: Tensor, rows: Tensor, out: Tensor) ->
         D=d,
         BLOCK=block,
         BLOCK_K=tile.depth,
+        RUN=_RUN,
         PRECISION=precision,
         num_warps=tile.num_warps if block == tile.rows else 4,
         num_stages=tile.num_stages,
@@ -70,6 +74,14 @@ def _store_pair(out: tl.tensor, codes: tl.tuple, UNITS: tl.constexpr, value: tl.
     out_b, out_k = unpack_strides(codes, UNITS)
     tl.store(out + tl.program_id(0) * out_b, value)
     tl.store(out + tl.program_id(0) * out_b + out_k, mass)
+
+
+@triton.jit
+def _end_run(total: tl.tensor, run: tl.tensor, position: tl.tensor, RUN: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
+    """Empties `run` into `total` every RUN terms. In one long run, small terms would vanish beside large ones."""
+    if position % RUN == 0:
+        total, run = total + run, tl.full(run.shape, 0.0, tl.float32)
+    return total, run
 
 
 @triton.jit
@@ -89,6 +101,7 @@ def gram_kernel(
     FORM: tl.constexpr,
     BLOCK_T: tl.constexpr,
     BLOCK_K: tl.constexpr,
+    RUN: tl.constexpr,
     PRECISION: tl.constexpr,
 ) -> None:
     """One program for each unordered pair of token blocks: both Gram matrices are symmetric."""
@@ -101,18 +114,20 @@ def gram_kernel(
     first, distance = pair % blocks, pair // blocks
     t = first * BLOCK_T + tl.arange(0, BLOCK_T)[:, None]
     s = (first + distance) % blocks * BLOCK_T + tl.arange(0, BLOCK_T)[None, :]
-    k = tl.arange(0, BLOCK_K)
+    k, zeros = tl.arange(0, BLOCK_K), tl.full((BLOCK_T, BLOCK_T), 0.0, tl.float32)
 
-    gram_g = tl.full((BLOCK_T, BLOCK_T), 0.0, tl.float32)
+    gram_g, run = zeros, zeros
     for start in range(0, FORM.P, BLOCK_K):
         left = load_g(g, g_strides, g_sizes, b, group, t, start + k[None, :], t < T, FORM)
         right = load_g(g, g_strides, g_sizes, b, group, s, start + k[:, None], s < T, FORM)
-        gram_g = dot(left, right, gram_g, PRECISION)
-    gram_x = tl.full((BLOCK_T, BLOCK_T), 0.0, tl.float32)
+        gram_g, run = _end_run(gram_g, dot(left, right, run, PRECISION), start + BLOCK_K, RUN)
+    gram_g += run
+    gram_x, run = zeros, zeros
     for start in range(0, FORM.D, BLOCK_K):
         left = load_x(x, x_strides, g_sizes, x_sizes, b, group, t, start + k[None, :], t < T, FORM)
         right = load_x(x, x_strides, g_sizes, x_sizes, b, group, s, start + k[:, None], s < T, FORM)
-        gram_x = dot(left, right, gram_x, PRECISION)
+        gram_x, run = _end_run(gram_x, dot(left, right, run, PRECISION), start + BLOCK_K, RUN)
+    gram_x += run
 
     terms = gram_g * gram_x
     copies = tl.where(distance == 0, 1.0, 2.0).to(tl.float64)
@@ -144,6 +159,7 @@ def cross_kernel(
     D: tl.constexpr,
     BLOCK: tl.constexpr,
     BLOCK_K: tl.constexpr,
+    RUN: tl.constexpr,
     PRECISION: tl.constexpr,
 ) -> None:
     """A tile of `<x[t], rows[s]>`, times `g[t, ids[s]]`."""
@@ -158,12 +174,13 @@ def cross_kernel(
 
     x += b * x_b + t * x_t
     rows += b * rows_b + s * rows_s
-    terms = tl.full((BLOCK, BLOCK), 0.0, tl.float32)
+    terms, run = tl.full((BLOCK, BLOCK), 0.0, tl.float32), tl.full((BLOCK, BLOCK), 0.0, tl.float32)
     for start in range(0, D, BLOCK_K):
         d = start + tl.arange(0, BLOCK_K)
         left = tl.load(x + d[None, :] * x_d, (t < T) & (d[None, :] < D), other=0.0)
         right = tl.load(rows + d[:, None] * rows_d, (s < S) & (d[:, None] < D), other=0.0)
-        terms = dot(widen(left), widen(right), terms, PRECISION)
+        terms, run = _end_run(terms, dot(widen(left), widen(right), run, PRECISION), start + BLOCK_K, RUN)
+    terms += run
     p = tl.load(ids + b * ids_b + s * ids_s, s < S, other=0)
     terms *= widen(tl.load(g + b * g_b + t * g_t + p * g_p, (t < T) & (s < S), other=0.0))
     _store_pair(out, out_codes, OUT_UNITS, tl.sum(terms).to(tl.float64), tl.sum(tl.abs(terms)).to(tl.float64))

@@ -1,6 +1,7 @@
 """Per-sample gradients of a linear layer's weight and bias, in plain torch."""
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from psg_kernels._blocks import blocks, store, wide, widened
@@ -16,13 +17,28 @@ def outer(g: Tensor, a: Tensor, out: Tensor, *, accumulate: bool) -> None:
             out.addcmul_(g, a)
         else:
             torch.mul(g, a, out=out)
-    elif out.dtype != g.dtype or not out.is_contiguous():
+    elif out.dtype != g.dtype or not out.is_contiguous() or any(_padding(g, a)):
         for rows in blocks(out, out.shape[1] * out.shape[2]):
-            store(out[rows], torch.bmm(g[rows], a[rows]), accumulate)
+            store(out[rows], product(g[rows], a[rows]), accumulate)
     elif accumulate:
         out.baddbmm_(g, a)
     else:
         torch.bmm(g, a, out=out)
+
+
+def _padding(left: Tensor, right: Tensor) -> tuple[int, int]:
+    return (-left.shape[1] % 4, -right.shape[2] % 4) if left.is_cpu else (0, 0)
+
+
+def product(left: Tensor, right: Tensor) -> Tensor:
+    """`bmm`, rounded alike at every place in the batch.
+
+    A CPU's matmul rounds by how each matrix is aligned, unless both sides of the result are multiples of four. A sample
+    whose tokens cancel would then change with its place, and so whenever a sample before it is removed.
+    """
+    rows, columns = _padding(left, right)
+    padded = F.pad(left, (0, 0, 0, rows)) if rows else left, F.pad(right, (0, columns)) if columns else right
+    return torch.bmm(*padded)[:, : left.shape[1], : right.shape[2]]
 
 
 def channel_sum(g: Tensor, out: Tensor, *, accumulate: bool) -> None:

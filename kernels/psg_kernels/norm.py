@@ -6,7 +6,6 @@ import torch
 from torch import Tensor
 
 from psg_kernels._blocks import blocks, wide
-from psg_kernels._precision import full_precision
 
 
 def affine_grads(g: Tensor, x: Tensor, mean: Tensor | None, rstd: Tensor, dweight: Tensor, dbias: Tensor) -> None:
@@ -21,10 +20,5 @@ def affine_grads(g: Tensor, x: Tensor, mean: Tensor | None, rstd: Tensor, dweigh
         # The mean goes first: sum(g * x) - mean * sum(g) would cancel where the mean is large.
         product = value * grad if mean is None else (value - mean[rows, :, :, None, None]).mul_(grad)
         product = product.squeeze(4) if product.shape[4] == 1 else product.sum(4)
-        if groups[0] == 1 and product.is_cpu:
-            # As a matmul, scaling and summing take one pass.
-            with full_precision:
-                dweight[rows] = torch.bmm(rstd[rows].mT.to(dtype), product[:, :, 0])[:, 0]
-        else:
-            dweight[rows] = product.mul_(rstd[rows, :, :, None]).sum(1).flatten(1)
+        dweight[rows] = product.mul_(rstd[rows, :, :, None]).sum(1).flatten(1)
         dbias[rows] = g[rows].sum((1, 3), dtype=dtype)

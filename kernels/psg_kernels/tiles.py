@@ -53,7 +53,7 @@ def reduce(
 
 
 def _write_product(g: Tensor, x: Tensor, out: Tensor, window: Window) -> None:
-    # In a copy, neither the alignment nor the strides of a sample depend on its place in the batch.
+    # A copy has the same layout whatever the operands were views of.
     g, x = (t.to(out.dtype, copy=True, memory_format=torch.contiguous_format) for t in (g, x))
     with full_precision:
         if window.kernel:

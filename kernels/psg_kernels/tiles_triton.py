@@ -81,7 +81,7 @@ def _first_place(ids: tl.tensor, S: tl.tensor, wanted: tl.tensor) -> tuple[tl.te
         half = size // 2
         low += tl.where(tl.load(ids + low + half - 1) < wanted, half, 0)
         size -= half
-    return low, tl.load(ids + low, low < S, other=-1) == wanted
+    return low, tl.load(ids + low) == wanted
 
 
 @triton.jit

@@ -98,7 +98,7 @@ def product_sum_kernel(
             x_tile = load_x(x, x_strides, g_sizes, x_sizes, b, group, t, j[None, :], is_token, FORM)
             tile = dot(tl.trans(g_tile), x_tile, tile, PRECISION)
             if step % steps_per_sample == steps_per_sample - 1:
-                total += weigh(tile, tl.load(weights + b, b < B, other=0.0))
+                total += weigh(tile, tl.load(weights + tl.minimum(b, B - 1)))
                 tile = tl.full((BLOCK_P, BLOCK_D), 0.0, tl.float32)
     row, column, inside = cells(group, p, j, FORM)
     write(out + part * out_part + row * out_p + column * out_d, total, inside, ACCUMULATE)

@@ -21,9 +21,9 @@ CROSS_TERMS = Kernel(gram.cross_terms, reduces=True, rows=lambda inputs, outputs
 PRODUCT_SUM = Kernel(weighted.product_sum, reduces=True, total=True)
 TILES = Kernel(tiles.reduce, reduces=True, total=True, rows=lambda inputs, outputs: len(outputs[1]), ascending_ids=True)
 
-# How many times a squared norm its mass may be. The error of a Gram sum is up to about 1e-6 of the mass in fp32, and
-# 16-bit operands, which are added up in fp32, have a looser bound to meet. docs/clipping.md has the reasoning.
-_MAX_MASS = {2: 1024, 4: 32, 8: 1024}
+# By the bytes of an operand: how many times a squared norm its mass may be. In fp32 a Gram sum's error is up to 2.4e-5
+# of the mass. 16-bit operands are added up in fp32 too, and have a looser bound to meet. See docs/clipping.md.
+_MAX_MASS = {2: 256, 4: 8, 8: 1024}
 # Within these, a weight times an operand whose square is in range stays in range too.
 _PLAIN_WEIGHTS = (1e-15, 1e15)
 

@@ -14,7 +14,7 @@ from psg_kernels.product import sizes
 
 class _Machine(NamedTuple):
     balance: int  # the operations that take as long as moving one byte
-    fused: bool  # the kernels gather patches, drop tiles in registers and use a Gram matrix's symmetry
+    fused: bool  # the kernels gather patches, and keep tiles and Gram matrices in registers
 
 
 _TORCH = _Machine(8, False)
@@ -22,6 +22,8 @@ _TRITON_FP32 = _Machine(20, True)
 _TRITON_16_BITS = _Machine(250, True)
 # The launches of a parameter that is reduced apart from the others, in bytes moved for each sample of a usual batch.
 _LAUNCHES = 40_000
+# Above these bytes for each sample, a gradient is not stored where that takes much more memory than its factors.
+_ALWAYS_AFFORDABLE = 1 << 18
 
 
 class Plan:
@@ -88,11 +90,12 @@ def _choose(
     width = shape[0] + groups * values // shape[0]  # of both matrices together
     stored = values * max(4, itemsize)
     unfolding = 0 if fused or not gathers else 2 * tokens * (width - shape[0]) * itemsize * balance
-    # Stored gradients are written, read twice and held. Factors are read once more and held.
-    costs = {"store": 5 * stored * balance}
-    keeping = (3 * kept + _LAUNCHES) * balance + unfolding
+    # Holding a byte counts as moving two. Stored gradients are also written and read twice. Factors are read once
+    # more, which a fused kernel hides behind its arithmetic.
+    costs: dict[str, float] = {"store": 5 * stored * balance} if stored <= max(1.5 * kept, _ALWAYS_AFFORDABLE) else {}
+    keeping = ((2 if fused else 3) * kept + _LAUNCHES) * balance + unfolding
     if not dense:
-        products = tokens * tokens * width * (1 if fused and tokens > 64 else 2)
+        products = tokens * tokens * width * (2 if tokens <= 64 else 1 if fused else 1.4)  # symmetry helps long ones
         passes = 0 if fused else 4 * groups * tokens * tokens * itemsize * balance
         costs["gram" if form else "rows"] = keeping + products + passes
     if form or dense:

@@ -29,7 +29,10 @@ def test_backends(name, method, backend):
     # RMSNorm's default eps goes by the dtype, so there a float64 copy is another function.
     grads = (loop if "default eps" in name else loop64)(model, batch, probed)
     with forced(method), recorded_launches() as launches:
-        check_all(model, batch, probed, grads, styles=["flat"], backend=backend)
+        if backend == "triton" and method == "tile":  # where the other functions launch what they do for "gram"
+            check_clipped(model, batch, probed, grads, backend=backend)
+        else:
+            check_all(model, batch, probed, grads, styles=["flat"], backend=backend)
     assert bool(launches) == (backend == "triton")
 
 

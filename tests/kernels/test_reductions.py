@@ -1,0 +1,223 @@
+"""The kernels for norms and weighted sums, and their twins, against gradients that are built in float64."""
+
+import math
+
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+pytest.importorskip("triton")
+
+from psg_kernels import (
+    dense,
+    dense_triton,
+    embedding,
+    embedding_triton,
+    gram,
+    gram_triton,
+    tiles,
+    tiles_triton,
+    weighted,
+    weighted_triton,
+)
+from psg_kernels.product import Window
+from tests.kernels.harness import (
+    DEVICE,
+    DTYPES,
+    INPUT_LAYOUTS,
+    assert_sum,
+    exact,
+    far_apart,
+    laid_out,
+    output,
+    random,
+    recorded_launches,
+)
+
+pytestmark = pytest.mark.filterwarnings("ignore:(overflow|invalid value) encountered")
+F64 = torch.float64
+LINEAR = Window()
+
+
+def gradients(g, x, window):
+    """[B, Cout, Cin / groups * taps], by autograd."""
+    g, x = exact(g), exact(x)
+    if not window.kernel:
+        return g.mT @ x
+    convolve, found = getattr(torch, f"conv{len(window.kernel)}d"), []
+    weight = g.new_zeros(g.shape[2], x.shape[2] // window.groups, *window.kernel, requires_grad=True)
+    for grad, images in zip(g, x, strict=True):
+        found += torch.autograd.grad(convolve(images, weight, None, *window[1:]), weight, grad)
+    return torch.stack(found).flatten(2)
+
+
+def table(ids, rows, num_rows):
+    return torch.nn.functional.one_hot(ids.cpu().long(), num_rows).double().mT @ exact(rows)
+
+
+def weights_for(*shape):
+    return torch.rand(shape, dtype=F64, device=DEVICE) + 0.1
+
+
+def squares_of(values):
+    return values.flatten(1).square().sum(1)
+
+
+def check_product(g, x, window=LINEAR, accumulate=False, few=False):
+    grads, sizes = gradients(g, x, window), gradients(g.abs(), x.abs(), window)
+    weights = weights_for(len(g))
+    summed, magnitude = (torch.einsum("b,bpd->pd", exact(weights), values) for values in (grads, sizes))
+    masses = []
+    for by_gram, by_sum, by_tiles in ((gram, weighted, tiles), (gram_triton, weighted_triton, tiles_triton)):
+        with recorded_launches() as names:
+            by_gram.square_norms(g, x, found := output((len(g), 2), F64), window=window)
+            assert_sum(found[:, 0], squares_of(grads), squares_of(sizes))
+            masses.append(found[:, 1])
+
+            start = exact(total := output(summed.shape, accumulate=accumulate)).nan_to_num()
+            by_sum.product_sum(g, x, weights, total, window=window, accumulate=accumulate)
+            assert_sum(total, start + summed, start.abs() + magnitude)
+
+            start, squares = exact(total := output(summed.shape, accumulate=True)), output((len(g),), F64)
+            by_tiles.reduce(g, x, None, None, None, weights, squares, total, window=window, few=few)
+            assert_sum(squares, squares_of(grads), squares_of(sizes))
+            assert_sum(total, start + summed, start.abs() + magnitude)
+    assert names == ["gram_kernel", "product_sum_kernel", "tiles_kernel"]
+    assert (exact(masses[0]) >= squares_of(grads) * (1 - 1e-5)).all()
+    torch.testing.assert_close(*masses, rtol=1e-4, atol=0)
+
+
+def check_linear(B, T, p, d, dtype=torch.float32, layouts=("contiguous",) * 2, **options):
+    check_product(random((B, T, p), dtype, layouts[0]), random((B, T, d), dtype, layouts[1]), **options)
+
+
+def check_conv(B, N, c_out, c_in, sizes, window, dtype=torch.float32, layout="contiguous"):
+    axes = zip(sizes, *window[:4], strict=True)
+    positions = [(n + 2 * pad - dilation * (k - 1) - 1) // stride + 1 for n, k, stride, pad, dilation in axes]
+    check_product(random((B, N, c_out, *positions), dtype, layout), random((B, N, c_in, *sizes), dtype, layout), window)
+
+
+@pytest.mark.parametrize("accumulate", [False, True])
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+@pytest.mark.parametrize("T", [1, 5, 16, 21])
+def test_dtypes(T, dtype, accumulate):
+    check_linear(3, T, 5, 19, dtype, accumulate=accumulate, few=accumulate)
+
+
+@pytest.mark.parametrize("layout", INPUT_LAYOUTS)
+def test_layouts(layout):
+    check_linear(2, 6, 8, 12, layouts=(layout, layout))
+    check_conv(2, 2, 4, 6, (5, 4), Window((2, 3), (1, 2), (1, 1), (2, 1), 2), layout=layout)
+    check_conv(2, 1, 4, 6, (5, 4), Window((1, 1), (1, 1), (0, 0), (1, 1)), layout=layout)
+
+
+@pytest.mark.parametrize("shape", [(2, 130, 9, 20), (1, 200, 7, 5), (2, 17, 131, 140), (37, 3, 70, 5)], ids=str)
+def test_several_tiles(gpu_tiles, shape):
+    check_linear(*shape, torch.bfloat16)
+
+
+def test_a_wide_row_is_added_up_in_runs(gpu_tiles):
+    g, x = random((1, 2, 1)).fill_(1), random((1, 2, 2048)).fill_(6e-5)
+    x[..., 0] = 1  # beside this, the squares of 16 of the others together are less than half a unit in the last place
+    for module in (gram, gram_triton):
+        module.square_norms(g, x, found := output((1, 2), F64), window=LINEAR)
+        torch.testing.assert_close(exact(found[:, 0]), squares_of(gradients(g, x, LINEAR)), rtol=2e-6, atol=0)
+
+
+def test_convolutions_over_several_tiles(gpu_tiles):
+    check_conv(2, 1, 5, 8, (9, 9), Window((3, 3), (1, 1), (1, 1), (1, 1)), torch.half, "channels_last")
+    check_conv(2, 3, 4, 4, (3, 4, 3), Window((2, 2, 2), (1, 2, 1), (0, 1, 1), (1, 1, 2), 2))
+
+
+@settings(max_examples=15, derandomize=True, deadline=None, database=None)
+@given(st.data())
+def test_random_convolutions(data):
+    def per_axis(low, high):
+        return data.draw(st.tuples(*[st.integers(low, high)] * axes))
+
+    axes, groups, fan_in, fan_out, B, N = (data.draw(st.integers(1, 3)) for _ in range(6))
+    window = Window(per_axis(1, 3), per_axis(1, 3), per_axis(0, 1), per_axis(1, 2), groups)
+    dtype, layout = data.draw(st.sampled_from(DTYPES)), data.draw(st.sampled_from(INPUT_LAYOUTS))
+    check_conv(B, N, groups * fan_out, groups * fan_in, per_axis(5, 6), window, dtype, layout)
+
+
+@pytest.mark.parametrize("axis", range(3))
+def test_offsets_past_int32(axis):
+    near, far = random((3, 3, 3), torch.half), far_apart(random((3, 3, 3), torch.half), axis)
+    check_product(far, near)
+    check_product(near, far)
+    check_stored(far)
+    check_tied(near, far, torch.randint(3, (3, 3), device=DEVICE), far, far)
+
+
+def check_tied(g, x, ids, rows, addend):
+    (B, _, V), ids = g.shape, ids.sort(1).values
+    product, lookup = gradients(g, x, LINEAR), table(ids, rows, V)
+    sizes = gradients(g.abs(), x.abs(), LINEAR), table(ids, rows.abs(), V)
+    is_first = ids.diff(dim=1, prepend=ids[:, :1] - 1) != 0
+    whole, weights = product + table(ids, rows * is_first[..., None], V) + exact(addend), weights_for(B)
+    size = sum(sizes) + exact(addend).abs()
+    for by_gram, by_rows, by_tiles in ((gram, embedding, tiles), (gram_triton, embedding_triton, tiles_triton)):
+        by_gram.cross_terms(g, x, ids, rows, found := output((B, 2), F64))
+        assert_sum(found[:, 0], (product * lookup).sum((1, 2)), (sizes[0] * sizes[1]).sum((1, 2)))
+        assert (found[:, 1] >= found[:, 0].abs() * (1 - 1e-5)).all()
+
+        start = exact(total := output(whole.shape[1:], accumulate=True))
+        by_rows.rows_sum(ids, rows, weights, total)
+        assert_sum(total, start + torch.tensordot(exact(weights), lookup, 1), start.abs() + 2 * sizes[1].sum(0))
+
+        squares, total = output((B,), F64), total.zero_()
+        by_tiles.reduce(g, x, ids, rows, addend, weights, squares, total, window=LINEAR, few=False)
+        assert_sum(squares, squares_of(whole), squares_of(size))
+        assert_sum(total, torch.tensordot(exact(weights), whole, 1), 2 * size.sum(0))
+
+
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+@pytest.mark.parametrize(("T", "S", "V"), [(1, 1, 3), (5, 13, 7), (70, 67, 70)])
+def test_a_tied_table(gpu_tiles, T, S, V, dtype):
+    ids = torch.randint(V, (2, S), device=DEVICE)
+    check_tied(random((2, T, V), dtype), random((2, T, 6), dtype, "sliced"), ids, random((2, S, 6)), random((2, V, 6)))
+
+
+def check_stored(x, accumulate=False):
+    weights = weights_for(*x.shape[:2])
+    for module in (dense, dense_triton):
+        module.square_norms(x, squares := output(x.shape[:2], F64))
+        assert_sum(squares, *[exact(x).square().sum(2)] * 2)
+        start = exact(total := output(x.shape[1:], accumulate=accumulate)).nan_to_num()
+        module.weighted_sum(x, weights, total, accumulate=accumulate)
+        terms = exact(x) * exact(weights)[..., None]
+        assert_sum(total, start + terms.sum(0), start.abs() + terms.abs().sum(0))
+
+
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+@pytest.mark.parametrize("shape", [(1, 1, 1), (19, 3, 131), (2, 40, 33), (2, 1, 2500)], ids=str)
+def test_stored_gradients(gpu_tiles, shape, dtype):
+    check_stored(random(shape, dtype, "batch_second"), accumulate=shape[0] == 2)
+
+
+def test_a_long_stored_gradient_is_split_and_loses_no_precision(split_reductions):
+    x = laid_out(torch.full((2, 1, 3_000_000), 0.1), "contiguous")
+    for module in (dense, dense_triton):
+        module.square_norms(x, squares := output((2, 1), F64))
+        torch.testing.assert_close(exact(squares), exact(x).square().sum(2), rtol=5e-6, atol=0)
+    assert split_reductions[0] > 1
+
+
+@pytest.mark.parametrize("few", [False, True])
+@pytest.mark.parametrize("T", [2, 18])
+def test_a_zero_weight_removes_a_nan_and_a_tiny_one_keeps_its_precision(T, few):
+    g, x = random((3, T, 4)) * 1e15, random((3, T, 5)) * 1e15
+    weights = torch.tensor([1e-32, 0, 1e-32], dtype=F64, device=DEVICE)
+    expected = gradients(g, x, LINEAR)[::2].sum(0) * 1e-32
+    g[1], x[1] = math.nan, math.inf
+    stored = gradients(g, x, LINEAR).to(DEVICE).float().view(3, 1, -1)
+    for by_sum, by_tiles, by_stored in ((weighted, tiles, dense), (weighted_triton, tiles_triton, dense_triton)):
+        totals, squares = output((3, 4, 5)).zero_(), output((3,), F64).fill_(7)
+        by_sum.product_sum(g, x, weights, totals[0], window=LINEAR, accumulate=False)
+        by_tiles.reduce(g, x, None, None, None, weights * 1e-20, squares, totals[1], window=LINEAR, few=few)
+        by_stored.weighted_sum(stored, weights[:, None] * 1e-20, totals[2].view(1, -1), accumulate=False)
+        scales = torch.tensor([1, 1e20, 1e20], dtype=F64)[:, None, None]
+        torch.testing.assert_close(exact(totals) * scales, expected.expand(3, -1, -1), rtol=0, atol=1e-6)
+        assert squares[1] == 7 and squares.isfinite().all()
