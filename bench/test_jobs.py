@@ -1,4 +1,4 @@
-"""psg and its peers against a plain step, for the job that is asked for. A wrong answer from psg fails; no time does."""
+"""psg and its peers against a plain step, for the chosen job. A wrong answer from psg fails; no time does."""
 
 from typing import Any
 

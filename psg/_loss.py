@@ -51,6 +51,12 @@ def _one_number(loss: Any) -> Tensor:
 
 def _accepts(function: LossFn, count: int) -> bool:
     """Whether `function` can be called with `count` arguments, as far as its signature tells."""
+    if (
+        inspect.isfunction(function)
+        and function.__code__.co_argcount == count
+        and not function.__code__.co_kwonlyargcount
+    ):
+        return True
     try:
         signature = inspect.signature(function, follow_wrapped=False)
     except (TypeError, ValueError):

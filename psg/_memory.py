@@ -19,7 +19,7 @@ _MADV_HUGEPAGE: int | None = getattr(mmap, "MADV_HUGEPAGE", None)  # Linux only
 def allocate(shape: tuple[int, ...], like: Tensor, dtype: torch.dtype | None = None) -> Tensor:
     """An uninitialised tensor that is about to be written whole."""
     tensor = torch.empty(shape, dtype=dtype or like.dtype, device=like.device)
-    if tensor.is_cpu and tensor.nbytes >= 2 * _HUGE_PAGE and _MADV_HUGEPAGE is not None:
+    if tensor.is_cpu and tensor.nbytes >= 4 * _HUGE_PAGE and _MADV_HUGEPAGE is not None:
         # Filling fresh memory is mostly page faults, and huge pages take 512 times fewer. It is only advice.
         start = -(-tensor.data_ptr() // _HUGE_PAGE) * _HUGE_PAGE
         length = (tensor.data_ptr() + tensor.nbytes - start) // _HUGE_PAGE * _HUGE_PAGE

@@ -11,17 +11,22 @@ import torch
 from torch import Tensor
 
 from psg_kernels._blocks import blocks, pieces, wide
+from psg_kernels._live import live_tokens
 from psg_kernels._precision import full_precision
 from psg_kernels.dense import RUN
 from psg_kernels.product import Window, copied_values, matrices, sizes
 
 # A mass gains this share of what underflow could have multiplied, which makes it large beside a sum that lost terms.
 UNDERFLOW = {torch.float32: 1e-28, torch.float64: 1e-295}
-_STRIP = 32
+_STRIP = 64
 
 
 def square_norms(g: Tensor, x: Tensor, out: Tensor, *, window: Window) -> None:
     """`out[b] = (squared norm, mass)` for out [B, 2]. The squared norm is `sum((g g^T) * (x x^T))` over token pairs."""
+    if (live := live_tokens(g, x, in_any_sample=True)) is not None and live.any():
+        square_norms(g[:, live], x[:, live], out, window=window)
+        out += x.sum((1, 2), dtype=wide(x.dtype))[:, None] * 0  # a NaN spoils the gradient even at a token left out
+        return
     tokens, groups = sizes(g, x, window)[0], window.groups
     for some_g, some_x, found in pieces(copied_values(g, x, window) + 2 * groups * tokens**2, g, x, out):
         left, right = matrices(some_g, some_x, window)
@@ -67,7 +72,8 @@ def _inner_products(first: Tensor, second: Tensor) -> Tensor:
     """
     if not (first.is_cpu or first.is_mps):
         return torch.bmm(first.double(), second.double().mT)
-    run = RUN if min(first.shape[1], second.shape[1]) >= 16 else RUN // 2
+    # With many rows it works in blocks of a few hundred columns by itself.
+    run = 4 * RUN if min(first.shape[1], second.shape[1]) >= 32 else RUN // 2
     if first.shape[2] <= run:
         return torch.bmm(first, second.mT)
     parts = (torch.bmm(a, b.mT) for a, b in zip(first.split(run, 2), second.split(run, 2), strict=True))

@@ -3,6 +3,7 @@
 from torch import Tensor
 
 from psg_kernels._blocks import pieces, wide
+from psg_kernels._live import live_tokens
 from psg_kernels._precision import full_precision
 from psg_kernels._weights import are_plain, scaled, selected
 from psg_kernels.product import Window, copied_values, matrices, sizes
@@ -14,6 +15,10 @@ def product_sum(g: Tensor, x: Tensor, weights: Tensor, total: Tensor, *, window:
     Where a weight is zero, g and x may hold anything. Tokens of different samples meet in one accumulator, so a sample
     whose tokens cancel belongs in `tiles.reduce`.
     """
+    if (live := live_tokens(g, x)) is not None and live.any():
+        # Each token that is left counts as a sample of its own.
+        samples, places = live.nonzero(as_tuple=True)
+        g, x, weights = _gather(g, samples, places), _gather(x, samples, places), weights[samples]
     (tokens, p, d), groups, dtype = sizes(g, x, window), window.groups, wide(g.dtype)
     scale_g, plain = g.numel() <= x.numel(), are_plain(weights)
     copied = copied_values(g, x, window) + groups * tokens * (min(p, d) if plain else p + d)
@@ -30,6 +35,10 @@ def product_sum(g: Tensor, x: Tensor, weights: Tensor, total: Tensor, *, window:
                 total.addmm_(left.T, right, beta=beta)
             else:
                 total.view(groups, p, d).baddbmm_(left.mT, right, beta=beta)
+
+
+def _gather(tensor: Tensor, samples: Tensor, places: Tensor) -> Tensor:
+    return tensor.flatten(0, 1).index_select(0, samples * tensor.shape[1] + places)[:, None]
 
 
 def _by_group(matrix: Tensor, groups: int) -> Tensor:

@@ -95,7 +95,7 @@ def _choose(
     costs: dict[str, float] = {"store": 5 * stored * balance} if stored <= max(1.5 * kept, _ALWAYS_AFFORDABLE) else {}
     keeping = ((2 if fused else 3) * kept + _LAUNCHES) * balance + unfolding
     if not dense:
-        products = tokens * tokens * width * (2 if tokens <= 64 else 1 if fused else 1.4)  # symmetry helps long ones
+        products = tokens * tokens * width * (2 if tokens < 128 else 1 if fused else 1.4)  # symmetry helps long ones
         passes = 0 if fused else 4 * groups * tokens * tokens * itemsize * balance
         costs["gram" if form else "rows"] = keeping + products + passes
     if form or dense:

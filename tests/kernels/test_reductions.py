@@ -117,6 +117,18 @@ def test_several_tiles(gpu_tiles, shape):
     check_linear(*shape, torch.bfloat16)
 
 
+@pytest.mark.parametrize("dead", ["padding", "all but one", "all", "first columns"])
+def test_tokens_without_a_gradient(dead, monkeypatch):
+    monkeypatch.setattr("psg_kernels._live._WORTH_LOOKING", 0)
+    g, x = random((3, 8, 20), layout="sliced"), random((3, 8, 5))
+    zeros = {"padding": g[1:, 3:], "all but one": g[:, 1:], "all": g, "first columns": g[:, :, :19]}
+    zeros[dead].zero_()
+    check_product(g, x)
+    x[2, 7, 0] = math.inf
+    gram.square_norms(g, x, found := output((3, 2), F64), window=LINEAR)
+    assert found[:, 0].isfinite().tolist() == [True, True, False]
+
+
 def test_a_wide_row_is_added_up_in_runs(gpu_tiles):
     g, x = random((1, 2, 1)).fill_(1), random((1, 2, 2048)).fill_(6e-5)
     x[..., 0] = 1  # beside this, the squares of 16 of the others together are less than half a unit in the last place
