@@ -1,6 +1,6 @@
 """`clipped_grads`: measures each sample's gradient, then adds up the factors with a weight for each sample."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -68,7 +68,8 @@ class _Clipper(Measurer):
     def __init__(self, job: Job, backend: Backend, clipping: Clipping) -> None:
         super().__init__(job, backend)
         self._clipping, self.eager, self.defers = clipping, clipping.per_layer, not clipping.per_layer
-        self._totals: _Totals = {}
+        self._totals: _Totals = {}  # of the parts of the last pass, which the next one mostly has again
+        self._sums: dict[str, Tensor] = {}  # of other parts
         self._squares: list[Tensor] = []
         self._losses: list[Tensor] = []
 
@@ -85,6 +86,7 @@ class _Clipper(Measurer):
             self._waiting.append(part)
 
     def _commit(self, losses: Tensor) -> None:
+        self._retire({*self._pass_totals, *(part.names for part in self._waiting)})
         if self._waiting:
             self._clip(self._waiting, self._totals)
         while self._pass_totals:
@@ -113,13 +115,15 @@ class _Clipper(Measurer):
                 totals[part.names] = _memory.allocate(shape, parameter, wide(parameter.dtype))
             part.add_to(totals[part.names], accumulate, weights)
 
+    def _retire(self, kept: Collection[tuple[str, ...]]) -> None:
+        """Where samples use different parameters, stacks differ from pass to pass, and their totals would pile up."""
+        for names in [names for names in self._totals if names not in kept]:
+            for name, value in zip(names, self._totals.pop(names).unbind(), strict=True):
+                self._sums[name] = self._sums[name].add_(value) if name in self._sums else value
+
     def finish(self) -> Clipped:
-        found: dict[str, Tensor] = {}
-        while self._totals:
-            names, total = self._totals.popitem()
-            for name, value in zip(names, total.unbind(), strict=True):
-                found[name] = found[name] + value if name in found else value
-        grads = {name: _laid_out(found.pop(name, None), p) for name, p in self.job.parameters.items()}
+        self._retire(())
+        grads = {name: _laid_out(self._sums.pop(name, None), p) for name, p in self.job.parameters.items()}
         norms = self.in_order(self._squares).sqrt().to(self.dtype)
         return Clipped(grads, norms, self.in_order(self._losses), self._clipping.sensitivity)
 

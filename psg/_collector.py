@@ -107,8 +107,8 @@ class Measurer(Collector):
             super().add(name, gradient)
 
     def _take(self, name: str, terms: Terms) -> None:
-        if _parts.is_small(terms) and terms.dense is not None:
-            self._small[name] = terms.dense
+        if (small := _parts.if_small(terms)) is not None:
+            self._small[name] = small
         else:
             self._take_part(_parts.part_of(name, terms, self.backend))
 

@@ -13,6 +13,7 @@ from psg._loss import LossFn
 from psg.factors import _inner
 from psg.factors._backend import Backend
 from psg.factors._gradient import Terms
+from psg.factors._parts import if_small
 from psg.transforms.job import Job
 from psg.transforms.torch_internals import address
 from psg_kernels._blocks import wide
@@ -73,10 +74,19 @@ class _Dots(Collector):
     def begin(self, rows: Sequence[int]) -> None:
         super().begin(rows)
         self._found = [self.zeros(len(rows))]
+        self._small: dict[str, Tensor] = {}
+
+    def _part(self, name: str) -> Tensor:
+        return self._vector[name].to_dense().to(wide(self.job.parameters[name].dtype))
 
     def _take(self, name: str, terms: Terms) -> None:
-        vector = self._vector[name].to_dense().to(wide(self.job.parameters[name].dtype))
-        self._found += _inner.dots(terms, vector)
+        if (small := if_small(terms)) is not None:
+            self._small[name] = small
+        else:
+            self._found += _inner.dots(terms, self._part(name))
 
     def _commit(self, losses: Tensor) -> None:
+        if self._small:
+            vector = _inner.side_by_side(self._part(name)[None] for name in self._small)[0]
+            self._found += _inner.dots(Terms("store", _inner.side_by_side(self._small.values())), vector)
         self.by_pass.append(torch.stack(self._found).sum(0))

@@ -12,6 +12,7 @@ from psg._loss import LossFn
 from psg.factors import _inner
 from psg.factors._backend import Backend
 from psg.factors._gradient import Terms
+from psg.factors._parts import if_small
 from psg.transforms import torch_internals
 from psg.transforms.job import Job
 
@@ -49,17 +50,24 @@ class _Gram(Collector):
     def begin(self, rows: Sequence[int]) -> None:
         super().begin(rows)
         self._taken: dict[str, _inner.Piece] = {}
+        self._small: list[Tensor] = []
         if not self._done:  # anew, since a pass over the whole batch may have failed midway
             self._result = self.zeros(self.job.samples.size, self.job.samples.size)
 
     def _take(self, name: str, terms: Terms) -> None:
         piece = _inner.Piece(slice(self._done, self._done + len(self._rows)), terms)
-        if len(self._rows) == len(self._result):
-            _inner.add_gram([piece], self.job.parameters[name], self._result, self.backend)
-        else:
+        if len(self._rows) < len(self._result):
             self._taken[name] = piece
+        elif (small := if_small(terms)) is not None:
+            self._small.append(small)
+        else:
+            _inner.add_gram([piece], self.job.parameters[name], self._result, self.backend)
 
     def _commit(self, losses: Tensor) -> None:
+        if self._small:
+            values = _inner.side_by_side(self._small)
+            piece = _inner.Piece(slice(0, len(values)), Terms("store", values))
+            _inner.add_gram([piece], values[0], self._result, self.backend)
         for name, piece in self._taken.items():
             self._pieces.setdefault(name, []).append(piece)
         self._taken = {}

@@ -3,7 +3,7 @@
 The torch reductions leave them out on a CPU. Elsewhere, finding them would wait for the device.
 """
 
-import torch
+import numpy as np
 from torch import Tensor
 
 _WORTH_LOOKING = 1 << 24  # multiplications in the product
@@ -15,7 +15,7 @@ def live_tokens(g: Tensor, x: Tensor, *, in_any_sample: bool = False) -> Tensor 
     """For a linear layer's g [B, T, p]: a mask [B, T] or [T] of the rows that are not all zero, if it pays."""
     if not g.is_cpu or g.ndim != 3 or g.shape[1] == 1 or g.numel() * x.shape[2] < _WORTH_LOOKING:
         return None
-    if _is_mostly_live(g[:, :, 0]):
+    if _is_mostly_live(g[:, :, 0] != 0):
         return None
     rows = g.transpose(0, 1) if in_any_sample else g[:, :, None]
     live = rows[..., :_PROBE].abs().sum((-2, -1)) != 0
@@ -27,4 +27,4 @@ def live_tokens(g: Tensor, x: Tensor, *, in_any_sample: bool = False) -> Tensor 
 
 
 def _is_mostly_live(live: Tensor) -> bool:
-    return int(torch.count_nonzero(live)) > _MOST_LIVE * live.numel()
+    return np.count_nonzero(live.numpy()) > _MOST_LIVE * live.numel()

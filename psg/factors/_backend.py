@@ -130,7 +130,7 @@ class Backend:
 
     def may_have_any(self, mask: Tensor) -> bool:
         """Whether work for the samples in `mask` must be started. Triton's kernels look at a mask on the device."""
-        return self.name != "torch" or _is_capturing(mask) or bool(mask.any())
+        return self.name != "torch" or _is_capturing(mask) or bool(mask.cpu().numpy().any())
 
     def _use_triton(
         self,

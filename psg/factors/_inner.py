@@ -4,7 +4,7 @@ Beside materialising, this is plain matmuls, for which torch is the best there i
 """
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 import torch
@@ -20,6 +20,11 @@ from psg_kernels.product import copied_values, matrices, sizes
 
 _SLAB = 1 << 23  # values of materialised gradients at a time
 _TOKENS = 1024  # on each side of one block of token pairs
+
+
+def side_by_side(gradients: Iterable[Tensor]) -> Tensor:
+    """Dense gradients [B, ...] as one real matrix."""
+    return torch.cat([as_real(each).reshape(each.shape[0], -1) for each in gradients], 1)
 
 
 def dots(terms: Terms, vector: Tensor) -> list[Tensor]:

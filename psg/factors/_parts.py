@@ -139,10 +139,10 @@ def small_size(device: torch.device) -> int:
     return 1 << 18 if device.type == "cpu" else 1 << 22
 
 
-def is_small(terms: Terms) -> bool:
-    """Whether the gradients are worth a copy to be reduced together with others."""
+def if_small(terms: Terms) -> Tensor | None:
+    """The stored gradients, if they are worth a copy to be reduced together with others."""
     stored = terms.dense if terms.method == "store" else None
-    return stored is not None and stored.numel() <= small_size(stored.device)
+    return stored if stored is not None and stored.numel() <= small_size(stored.device) else None
 
 
 def part_of(name: str, terms: Terms, backend: Backend) -> Part:

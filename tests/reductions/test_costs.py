@@ -80,6 +80,17 @@ def test_chunks_bound_the_memory(call):
     assert peaks[1] < 1.05 * peaks[0]
 
 
+@pytest.mark.parametrize("call", ["flat", "per_layer"])
+def test_chunks_bound_the_memory_where_each_sample_uses_other_parameters(call):
+    def forward(self, x, chosen):
+        return sum(self.experts[i](x) for i in chosen[0].tolist())
+
+    model = Net(forward, experts=nn.ModuleList(nn.Linear(64, 64) for _ in range(8)))
+    batches = [(torch.randn(size, 32, 64), torch.rand(size, 8).argsort()[:, :4]) for size in (8, 80)]
+    peaks = [watched(call, model, batch, chunk_size=1).peak for batch in batches]
+    assert peaks[1] < 1.5 * peaks[0]
+
+
 @pytest.mark.parametrize("call", CALLS)
 def test_only_flat_clipping_keeps_a_factor_once_its_parameter_is_complete(call):
     factors, alive = [], []
