@@ -27,4 +27,4 @@ def live_tokens(g: Tensor, x: Tensor, *, in_any_sample: bool = False) -> Tensor 
 
 
 def _is_mostly_live(live: Tensor) -> bool:
-    return np.count_nonzero(live.numpy()) > _MOST_LIVE * live.numel()
+    return int(np.count_nonzero(live.numpy())) > _MOST_LIVE * live.numel()

@@ -40,6 +40,9 @@ def square_norms(g: Tensor, x: Tensor, out: Tensor, *, window: Window) -> None:
             squares, mass = terms.sum(1, keepdim=True), terms.abs_().sum(1, keepdim=True)
             traces = traces.sum(1, keepdim=True, dtype=out.dtype)
         mass = torch.add(mass, traces.add_(1), alpha=tokens * UNDERFLOW[left.dtype])
+        if not (squares.is_cpu and squares.numpy().all()):
+            # A masked sample has lost nothing to underflow, and must not look as if it had.
+            mass *= (some_g.flatten(1).any(1) & some_x.flatten(1).any(1))[:, None]
         torch.cat((squares.to(out.dtype), mass), 1, out=found)
 
 

@@ -30,7 +30,7 @@ def square_norms(g: Tensor, x: Tensor, out: Tensor, *, window: Window) -> None:
         *operand(written),
         FORM=form,
         BLOCK_T=block_t,
-        BLOCK_K=tile.depth if form.POINTWISE or arch == "interpreter" else min(tile.depth, 32),
+        BLOCK_K=tile.depth if form.POINTWISE or arch == "interpreter" else 16,
         RUN=8 * _RUN if kind == "half" else _RUN,  # a 16-bit dot adds 16 terms at a time
         PRECISION="ieee" if kind == "half" else full_precision(arch, kind),
         # Gathering patches takes an address for each element, which four warps have no room for.
@@ -131,9 +131,21 @@ def gram_kernel(
 
     terms = gram_g * gram_x
     copies = tl.where(distance == 0, 1.0, 2.0).to(tl.float64)
-    traces = tl.sum(tl.where(t == s, gram_g + gram_x, 0.0)).to(tl.float64)
-    traces += tl.where((pair == 0) & (group == 0), 1.0, 0.0)
-    mass = copies * tl.sum(tl.abs(terms)).to(tl.float64) + traces * T * _UNDERFLOW
+    mass = copies * tl.sum(tl.abs(terms)).to(tl.float64)
+    if distance == 0:
+        trace_g, trace_x = tl.sum(tl.where(t == s, gram_g, 0.0)), tl.sum(tl.where(t == s, gram_x, 0.0))
+        # Masked tokens have lost nothing to underflow, and must not look as if they had.
+        any_g, any_x = trace_g != 0, trace_x != 0
+        if not any_g:
+            for start in range(0, FORM.P, BLOCK_K):
+                values = load_g(g, g_strides, g_sizes, b, group, t, start + k[None, :], t < T, FORM)
+                any_g |= tl.max(tl.abs(widen(values))) != 0
+        if not any_x:
+            for start in range(0, FORM.D, BLOCK_K):
+                values = load_x(x, x_strides, g_sizes, x_sizes, b, group, t, start + k[None, :], t < T, FORM)
+                any_x |= tl.max(tl.abs(widen(values))) != 0
+        if any_g & any_x:
+            mass += (trace_g.to(tl.float64) + trace_x.to(tl.float64) + 1) * T * _UNDERFLOW
     _store_pair(out, out_codes, OUT_UNITS, copies * tl.sum(terms).to(tl.float64), mass)
 
 

@@ -10,12 +10,14 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 import psg
+from psg.factors import _parts
 from psg.factors._backend import Backend
 from psg.factors._plan import Plan
 from tests.kernels.harness import recorded_launches
 from tests.layers import build, parameter
 from tests.oracle import Net, probed
 from tests.reductions.harness import DEVICE, METHODS, forced
+from tests.reductions.test_bound import paired
 
 CALLS = {
     "norms": psg.grad_norms,
@@ -135,6 +137,18 @@ def test_triton_never_waits_for_the_device(name, method, call):
     with forced(method), Watch() as watch:
         CALLS[call](model, batch, probed, backend="triton")
     assert not {"_local_scalar_dense", "nonzero", "is_nonzero", "masked_select"} & set(watch.ops)
+
+
+@pytest.mark.parametrize("backend", ["torch", "triton"])
+@pytest.mark.parametrize("tokens", [1, 3])
+def test_only_samples_that_need_it_leave_the_gram_method(tokens, backend, monkeypatch):
+    x, cotangent = torch.randn(2, 6, tokens, 16, device=DEVICE).abs()
+    cotangent[1], x[2], cotangent[3], x[4, 0, 0] = 0, 0, 1e-25, torch.nan
+    chosen, measure = [], _parts._Gram.measure_by_tiles
+    monkeypatch.setattr(_parts._Gram, "measure_by_tiles", lambda self, mask: chosen.append(mask) or measure(self, mask))
+    with forced("gram"):
+        CALLS["flat"](nn.Linear(16, 16, False, DEVICE), (x, cotangent), paired, backend=backend)
+    assert chosen[0].flatten().tolist() == [0, 0, 0, 1, 1, 0]
 
 
 @pytest.mark.parametrize(
