@@ -131,10 +131,13 @@ def test_groups_that_take_other_branches_come_back_in_order(method):
     torch.testing.assert_close(psg.clipped_grads(model, batch, probed, max_grad_norm=1).losses, losses)
 
 
-@pytest.mark.filterwarnings("ignore:`torch.jit.")
 @pytest.mark.parametrize("chunk_size", [None, 2])
 def test_a_pass_that_fails_after_its_backward_pass_counts_for_nothing(chunk_size):
-    unseen = torch.jit.trace(nn.Linear(4, 4).double(), randn(1, 4))
+    def out_of_sight(self, x):  # as compiled code is
+        with torch._C.DisableTorchFunction():
+            return self.layer(x)
+
+    unseen = Net(out_of_sight, layer=nn.Linear(4, 4))
     model, batch = nn.Sequential(nn.Linear(4, 4), unseen, nn.Linear(4, 4)).double(), (randn(3, 4),)
     with loop_allowed(), forced("gram"):
         assert set(psg.explain(model, batch, probed).routes.values()) == {"loop"}
