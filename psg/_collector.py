@@ -44,6 +44,9 @@ class Collector(Sink):
             return
         if name not in self._open:
             self._open[name] = Gradient(name, self.job.parameters[name], self.backend)
+        if not (torch.is_grad_enabled() or torch_internals.any_autocast_enabled()):
+            self._open[name].add(gradient)  # as in a backward pass, and spared the cost of the contexts
+            return
         with torch.no_grad(), torch_internals.autocast_disabled():
             self._open[name].add(gradient)
 

@@ -15,16 +15,25 @@ def live_tokens(g: Tensor, x: Tensor, *, in_any_sample: bool = False) -> Tensor 
     """For a linear layer's g [B, T, p]: a mask [B, T] or [T] of the rows that are not all zero, if it pays."""
     if not g.is_cpu or g.ndim != 3 or g.shape[1] == 1 or g.numel() * x.shape[2] < _WORTH_LOOKING:
         return None
-    if _is_mostly_live(g[:, :, 0] != 0):
+    # Two looks at a few values mostly show that it does not pay.
+    if _share(g[:: max(1, g.shape[0] // 4), :, 0] != 0) > _MOST_LIVE:
         return None
-    rows = g.transpose(0, 1) if in_any_sample else g[:, :, None]
-    live = rows[..., :_PROBE].abs().sum((-2, -1)) != 0
-    if _is_mostly_live(live):
+    live = g[:, :, :_PROBE].abs().sum(2) != 0
+    if (share := _share(live.any(0) if in_any_sample else live)) > _MOST_LIVE:
         return None
-    rest = live.logical_not().nonzero(as_tuple=True)
-    live[rest] = rows[rest].flatten(1).abs_().amax(1) != 0
-    return None if _is_mostly_live(live) else live
+    if share < 0.5:
+        live = _has_values(g)
+    else:
+        rest = live.logical_not().nonzero(as_tuple=True)
+        live[rest] = _has_values(g[rest])
+    live = live.any(0) if in_any_sample else live
+    return None if _share(live) > _MOST_LIVE else live
 
 
-def _is_mostly_live(live: Tensor) -> bool:
-    return int(np.count_nonzero(live.numpy())) > _MOST_LIVE * live.numel()
+def _has_values(rows: Tensor) -> Tensor:
+    """`rows.any(-1)`, several times as fast."""
+    return (rows.amax(-1) != 0) | (rows.amin(-1) != 0)
+
+
+def _share(mask: Tensor) -> float:
+    return int(np.count_nonzero(mask.numpy())) / mask.numel()

@@ -117,11 +117,11 @@ def test_several_tiles(gpu_tiles, shape):
     check_linear(*shape, torch.bfloat16)
 
 
-@pytest.mark.parametrize("dead", ["padding", "all but one", "all", "first columns"])
+@pytest.mark.parametrize("dead", ["padding", "all but one", "all", "tail", "first columns"])
 def test_tokens_without_a_gradient(dead, monkeypatch):
     monkeypatch.setattr("psg_kernels._live._WORTH_LOOKING", 0)
     g, x = random((3, 8, 20), layout="sliced"), random((3, 8, 5))
-    zeros = {"padding": g[1:, 3:], "all but one": g[:, 1:], "all": g, "first columns": g[:, :, :19]}
+    zeros = {"padding": g[1:, 3:], "all but one": g[:, 1:], "all": g, "tail": g[:, 6:], "first columns": g[:, :, :19]}
     zeros[dead].zero_()
     check_product(g, x)
     x[2, 7, 0] = math.inf
