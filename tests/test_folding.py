@@ -119,6 +119,17 @@ def test_the_generic_route(name):
     check(Net(GENERIC[name], w=parameter(4, 4)).double(), (doubles(3, 4, 4),), probed, "vmap")
 
 
+def test_group_norm_does_not_turn_one_pixel_into_channels_last():
+    strides = []
+
+    def forward(self, x):
+        strides.append((y := self.norm(x)).stride()[1:])
+        return y
+
+    check(Net(forward, norm=nn.GroupNorm(2, 8)).double(), doubles(3, 8, 1, 1), lambda m, x: probe(m(x)))
+    assert set(strides) == {(1, 1, 1)}
+
+
 def test_results_share_no_memory():
     model = Net(lambda self, x: (self.a + self.b) * x, a=parameter(4), b=parameter(4)).double()
     found = check(model, (doubles(3, 4),), probed, "vmap")

@@ -121,7 +121,9 @@ def _dense(x: Tensor) -> Tensor:
     """`x` in a layout that the native group norm takes: contiguous or, on a CPU, channels-last."""
     layout = {4: torch.channels_last, 5: torch.channels_last_3d}.get(x.ndim)
     if x.is_cpu and layout is not None and x.is_contiguous(memory_format=layout):
-        return x.to(memory_format=layout)  # the op also reads the strides of axes of size 1, which this sets right
+        # The op also reads the strides of axes of size 1, which this sets right. A 1 x 1 image has both layouts, and as
+        # channels-last it would make each later convolution copy its weight.
+        return x.to(memory_format=torch.contiguous_format if x.is_contiguous() else layout)
     return x.contiguous()
 
 
