@@ -10,7 +10,7 @@ from psg_kernels._blocks import blocks, store, widened
 from psg_kernels._patches import Geometry, Ints, patch_matrices
 from psg_kernels.linear import outer, product
 
-_WEIGHT_GRAD = {1: conv1d_weight, 2: conv2d_weight, 3: conv3d_weight}
+WEIGHT_GRAD = {1: conv1d_weight, 2: conv2d_weight, 3: conv3d_weight}
 
 
 def weight_grads(
@@ -33,7 +33,7 @@ def weight_grads(
         for rows in blocks(out, out[0].numel() + x[0].numel() // 4):
             target, (inputs, grads) = out[rows], (t[rows].transpose(0, 1).flatten(1, 2) for t in (x, g))
             shape = (len(target) * out.shape[1], *out.shape[2:])
-            value = _WEIGHT_GRAD[len(stride)](inputs, shape, grads, stride, padding, dilation, len(target) * groups)
+            value = WEIGHT_GRAD[len(stride)](inputs, shape, grads, stride, padding, dilation, len(target) * groups)
             store(target, value.reshape(target.shape), accumulate)
         return
     for rows in blocks(out, groups * tokens * d):
@@ -47,10 +47,14 @@ def weight_grads(
 
 
 def _suits_onednn(x: Tensor, out: Tensor, geometry: Geometry, groups: int) -> bool:
-    """oneDNN is quick on whole vectors of channels and on small depthwise kernels, and pads both sides alike."""
+    """oneDNN is quick on whole vectors of channels and on small depthwise kernels."""
+    depthwise = groups == x.shape[2] == out.shape[1] > 1 and geometry.kernel == (3, 3) and max(geometry.dilation) == 1
+    return fits_onednn(x, geometry) and (depthwise or out.shape[2] % 16 == 0)
+
+
+def fits_onednn(x: Tensor, geometry: Geometry) -> bool:
+    """Whether `WEIGHT_GRAD` can run on it. It pads both sides alike."""
     if not (x.is_cpu and x.dtype == torch.float32 and torch.backends.mkldnn.is_available()):
         return False
-    depthwise = groups == x.shape[2] == out.shape[1] > 1 and geometry.kernel == (3, 3) and max(geometry.dilation) == 1
     axes = zip(x.shape[3:], *geometry, strict=True)
-    symmetric = all(o == (size + 2 * pad - d * (k - 1) - 1) // s + 1 for size, o, k, s, pad, d in axes)
-    return symmetric and (depthwise or out.shape[2] % 16 == 0)
+    return all(o == (size + 2 * pad - d * (k - 1) - 1) // s + 1 for size, o, k, s, pad, d in axes)

@@ -12,9 +12,10 @@ from torch import Tensor
 
 from psg_kernels._blocks import blocks, pieces, wide
 from psg_kernels._live import live_tokens
+from psg_kernels._overlap import overlap_pays, patch_products
 from psg_kernels._precision import full_precision
 from psg_kernels.dense import RUN
-from psg_kernels.product import Window, copied_values, matrices, sizes
+from psg_kernels.product import Window, copied_values, matrices, pixel_matrices, sizes
 
 # A mass gains this share of what underflow could have multiplied, which makes it large beside a sum that lost terms.
 UNDERFLOW = {torch.float32: 1e-28, torch.float64: 1e-295}
@@ -28,18 +29,20 @@ def square_norms(g: Tensor, x: Tensor, out: Tensor, *, window: Window) -> None:
         out += x.sum((1, 2), dtype=wide(x.dtype))[:, None] * 0  # a NaN spoils the gradient even at a token left out
         return
     tokens, groups = sizes(g, x, window)[0], window.groups
-    for some_g, some_x, found in pieces(copied_values(g, x, window) + 2 * groups * tokens**2, g, x, out):
-        left, right = matrices(some_g, some_x, window)
-        if tokens * groups == 1:
-            of_g, of_x = _squares(left).to(out.dtype), _squares(right).to(out.dtype)
+    overlap = overlap_pays(g, x, window)
+    copied = 2 * groups * x[0, :, 0].numel() ** 2 if overlap else copied_values(g, x, window)
+    for some_g, some_x, found in pieces(copied + 2 * groups * tokens**2, g, x, out):
+        if tokens * groups == 1 and not overlap:
+            of_g, of_x = (_squares(matrix).to(out.dtype) for matrix in matrices(some_g, some_x, window))
             squares = mass = of_g * of_x
             traces = of_g.add_(of_x)
         else:
             with full_precision:
-                terms, traces = (values.view(found.shape[0], -1) for values in _terms_and_diagonals(left, right))
+                both = (_by_pixels if overlap else _by_tokens)(some_g, some_x, window)
+            terms, traces = (values.view(found.shape[0], -1) for values in both)
             squares, mass = terms.sum(1, keepdim=True), terms.abs_().sum(1, keepdim=True)
             traces = traces.sum(1, keepdim=True, dtype=out.dtype)
-        mass = torch.add(mass, traces.add_(1), alpha=tokens * UNDERFLOW[left.dtype])
+        mass = torch.add(mass, traces.add_(1), alpha=tokens * UNDERFLOW[wide(g.dtype)])
         if not (squares.is_cpu and squares.numpy().all()):
             # A masked sample has lost nothing to underflow, and must not look as if it had.
             mass *= (some_g.flatten(1).any(1) & some_x.flatten(1).any(1))[:, None]
@@ -53,8 +56,17 @@ def _squares(matrix: Tensor) -> Tensor:
     return matrix.square().sum(2)
 
 
-def _terms_and_diagonals(left: Tensor, right: Tensor) -> tuple[Tensor, Tensor]:
-    """For each pair of matrices, the terms of the sum and the added diagonals of the two Gram matrices."""
+def _by_pixels(g: Tensor, x: Tensor, window: Window) -> tuple[Tensor, Tensor]:
+    """As `_by_tokens`, for a convolution that is not unfolded."""
+    of_g, of_x = (_inner_products(m, m) for m in (pixel_matrices(t.to(wide(t.dtype)), window.groups) for t in (g, x)))
+    of_x = patch_products(of_x, g, x, window)
+    diagonals = (of_g.diagonal(0, 1, 2) + of_x.diagonal(0, 1, 2)).contiguous()
+    return of_g.mul_(of_x), diagonals
+
+
+def _by_tokens(g: Tensor, x: Tensor, window: Window) -> tuple[Tensor, Tensor]:
+    """For each sample and group, the terms of the sum and the added diagonals of the two Gram matrices."""
+    left, right = matrices(g, x, window)
     tokens, terms, diagonals = left.shape[1], [], []
     # Strips that start at the diagonal spare most of the other triangle.
     strips = max(1, min(4, tokens // _STRIP))

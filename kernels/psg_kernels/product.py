@@ -27,6 +27,9 @@ class Window(NamedTuple):
         """The keywords of `conv.weight_grads`."""
         return {"stride": self.stride, "padding": self.padding, "dilation": self.dilation, "groups": self.groups}
 
+    def geometry(self, g: Tensor) -> Geometry:
+        return Geometry(tuple(g.shape[3:]), self.kernel, self.stride, self.padding, self.dilation)
+
 
 def sizes(g: Tensor, x: Tensor, window: Window) -> tuple[int, int, int]:
     """The tokens of one sample, and the rows and columns of one group's gradient."""
@@ -41,9 +44,12 @@ def matrices(g: Tensor, x: Tensor, window: Window) -> tuple[Tensor, Tensor]:
         g, x = g.to(dtype), x.to(dtype)
     if not window.kernel:
         return g, x
-    tokens, p, _ = sizes(g, x, window)
-    patches = patch_matrices(x, Geometry(tuple(g.shape[3:]), *window[:4]), window.groups)
-    return g.transpose(1, 2).reshape(-1, p, tokens).mT, patches
+    return pixel_matrices(g, window.groups), patch_matrices(x, window.geometry(g), window.groups)
+
+
+def pixel_matrices(images: Tensor, groups: int) -> Tensor:
+    """[B * groups, N * pixels, C / groups] from [B, N, C, *spatial]."""
+    return images.transpose(1, 2).reshape(images.shape[0] * groups, images.shape[2] // groups, -1).mT
 
 
 def copied_values(g: Tensor, x: Tensor, window: Window) -> int:

@@ -1,12 +1,19 @@
 """The weighted sum over samples of products (see product.py), as one matmul, in plain torch."""
 
+import math
+from collections.abc import Iterable
+
 from torch import Tensor
 
-from psg_kernels._blocks import pieces, wide
+from psg_kernels._blocks import pieces, store, wide
 from psg_kernels._live import live_tokens
 from psg_kernels._precision import full_precision
 from psg_kernels._weights import are_plain, scaled, selected
+from psg_kernels.conv import WEIGHT_GRAD, fits_onednn
 from psg_kernels.product import Window, copied_values, matrices, sizes
+
+# oneDNN adds up all tokens of a call in one run, and each loses up to 6e-8 of what was added before it.
+_ONEDNN_RUN = 512
 
 
 def product_sum(g: Tensor, x: Tensor, weights: Tensor, total: Tensor, *, window: Window, accumulate: bool) -> None:
@@ -19,22 +26,66 @@ def product_sum(g: Tensor, x: Tensor, weights: Tensor, total: Tensor, *, window:
         # Each token that is left counts as a sample of its own.
         samples, places = live.nonzero(as_tuple=True)
         g, x, weights = _gather(g, samples, places), _gather(x, samples, places), weights[samples]
+    if (live_taps := _taps_inside(g, x, window)) is not None:
+        taps, inner = live_taps
+        target = (total if accumulate else total.zero_()).view(total.shape[0], -1, *window.kernel)[:, :, *taps]
+        part = total.new_empty(target.shape)
+        product_sum(g, x, weights, part.flatten(1), window=inner, accumulate=False)
+        store(target, part, accumulate)
+        return
     (tokens, p, d), groups, dtype = sizes(g, x, window), window.groups, wide(g.dtype)
     scale_g, plain = g.numel() <= x.numel(), are_plain(weights)
-    copied = copied_values(g, x, window) + groups * tokens * (min(p, d) if plain else p + d)
-    # Each piece passes over the total, so a piece is as large as that at least.
-    for piece, (some_g, some_x, chosen) in enumerate(pieces(copied, g, x, weights, at_least=groups * p * d)):
+    parts: Iterable[tuple[Tensor, ...]]
+    if direct := _suits_onednn(g, x, window):
+        parts = zip(*(t.split(_ONEDNN_RUN // tokens) for t in (g, x, weights)), strict=True)
+    else:
+        copied = copied_values(g, x, window) + groups * tokens * (min(p, d) if plain else p + d)
+        # Each piece passes over the total, so a piece is as large as that at least.
+        parts = pieces(copied, g, x, weights, at_least=groups * p * d)
+    for piece, (some_g, some_x, chosen) in enumerate(parts):
         small, large = (some_g, some_x) if scale_g else (some_x, some_g)
         small, large = scaled(small, chosen, dtype, plain), large.to(dtype)
         large = large if plain else selected(large, chosen)
-        left, right = matrices(*((small, large) if scale_g else (large, small)), window)
-        left, right = _by_group(left, groups).to(total.dtype), _by_group(right, groups).to(total.dtype)
-        beta = int(accumulate or piece > 0)
+        left, right = (small, large) if scale_g else (large, small)
         with full_precision:
-            if groups == 1:
-                total.addmm_(left.T, right, beta=beta)
-            else:
-                total.view(groups, p, d).baddbmm_(left.mT, right, beta=beta)
+            (_add_convolution if direct else _add_matmul)(left, right, total, window, accumulate or piece > 0)
+
+
+def _add_matmul(g: Tensor, x: Tensor, total: Tensor, window: Window, accumulate: bool) -> None:
+    left, right = (_by_group(matrix, window.groups).to(total.dtype) for matrix in matrices(g, x, window))
+    if window.groups == 1:
+        total.addmm_(left.T, right, beta=int(accumulate))
+    else:
+        total.unflatten(0, (window.groups, -1)).baddbmm_(left.mT, right, beta=int(accumulate))
+
+
+def _suits_onednn(g: Tensor, x: Tensor, window: Window) -> bool:
+    """It beats unfolding where patches overlap, but for tiny images."""
+    overlap = any(k > s for k, s in zip(window.kernel, window.stride, strict=True))
+    sized = overlap and math.prod(g.shape[3:]) >= 16 and sizes(g, x, window)[0] <= _ONEDNN_RUN
+    return sized and fits_onednn(x, window.geometry(g))
+
+
+def _add_convolution(g: Tensor, x: Tensor, total: Tensor, window: Window, accumulate: bool) -> None:
+    """By the op of a plain backward pass, which unfolds nothing."""
+    target = total.view(total.shape[0], -1, *window.kernel)
+    g, x = (t.flatten(0, 1).contiguous() for t in (g, x))
+    store(target, WEIGHT_GRAD[len(window.kernel)](x, target.shape, g, **window.options()), accumulate)
+
+
+def _taps_inside(g: Tensor, x: Tensor, window: Window) -> tuple[list[slice], Window] | None:
+    """Where an image is so small that most taps see nothing but padding: the other taps, and their window."""
+    if not window.kernel:
+        return None
+    taps = [
+        slice(max(0, pad - (o - 1) * s) // d, min(k, (size - 1 + pad) // d + 1))
+        for size, o, k, s, pad, d in zip(x.shape[3:], *window.geometry(g), strict=True)
+    ]
+    kernel = tuple(max(0, axis.stop - axis.start) for axis in taps)
+    if not 0 < 4 * math.prod(kernel) <= math.prod(window.kernel):
+        return None
+    padding = tuple(pad - axis.start * d for pad, axis, d in zip(window.padding, taps, window.dilation, strict=True))
+    return taps, window._replace(kernel=kernel, padding=padding)
 
 
 def _gather(tensor: Tensor, samples: Tensor, places: Tensor) -> Tensor:

@@ -9,12 +9,20 @@ from torch import Tensor
 from psg.factors._backend import Backend
 from psg.factors._base import ProductFactor
 from psg.factors._rows import Rows
+from psg_kernels._overlap import overlap_pays
 from psg_kernels.product import sizes
 
 
 class _Machine(NamedTuple):
     balance: int  # the operations that take as long as moving one byte
     fused: bool  # the kernels gather patches, and keep tiles and Gram matrices in registers
+
+
+class _Form(NamedTuple):
+    groups: int = 1
+    itemsize: int = 4
+    gathers: bool = False  # the tokens are patches
+    overlap: float = 0  # if their inner products come from those of pixels: the pixels for each token
 
 
 _TORCH = _Machine(8, False)
@@ -38,16 +46,17 @@ class Plan:
     def __init__(self, parameter: Tensor, backend: Backend) -> None:
         self._parameter, self._fused = parameter, backend.name != "torch"
         self._tokens = self._ids = self._product_bytes = self._dense = 0
-        self._form: tuple[int, int, bool] | None = None  # groups, bytes a value, and whether patches are gathered
+        self._form: _Form | None = None
         self.method = "tile"  # which does for a first dense term too
 
     def add(self, term: Any) -> None:
         if isinstance(term, ProductFactor):
             (g, x), window = term._operands, term._window
-            if self._form and self._form[0] != window.groups:
+            if self._form and self._form.groups != window.groups:
                 self.method = "store"
                 return
-            self._form = window.groups, g.itemsize, bool(window.kernel)
+            overlap = math.prod(x.shape[3:]) / math.prod(g.shape[3:]) if overlap_pays(g, x, window) else 0
+            self._form = _Form(window.groups, g.itemsize, bool(window.kernel), overlap)
             self._tokens += sizes(g, x, window)[0]
             self._product_bytes += (g.nbytes + x.nbytes) // term.shape[0]
         elif isinstance(term, Rows):
@@ -78,11 +87,9 @@ class Plan:
 
 
 @functools.lru_cache(maxsize=4096)
-def _choose(
-    shape: tuple[int, ...], tokens: int, form: tuple[int, int, bool] | None, kept: int, dense: bool, fused: bool
-) -> str:
+def _choose(shape: tuple[int, ...], tokens: int, form: _Form | None, kept: int, dense: bool, fused: bool) -> str:
     """Compares what each method adds to a plain step for one sample, in operations. Memory held has a price too."""
-    groups, itemsize, gathers = form or (1, 4, False)
+    groups, itemsize, gathers, overlap = form or _Form()
     balance, fused = _TORCH if not fused or itemsize > 4 else _TRITON_FP32 if itemsize == 4 else _TRITON_16_BITS
     values = math.prod(shape)
     if not values:
@@ -98,6 +105,9 @@ def _choose(
         products = tokens * tokens * width * (2 if tokens < 128 else 1 if fused else 1.4)  # symmetry helps long ones
         passes = 0 if fused else 4 * groups * tokens * tokens * itemsize * balance
         costs["gram" if form else "rows"] = keeping + products + passes
+        if overlap and not fused:
+            products = 2 * tokens * tokens * (shape[0] + groups * shape[1] * overlap**2)
+            costs["gram"] = keeping - unfolding + products + (2 + overlap**2) * passes
     if form or dense:
         costs["tile"] = keeping + 2 * tokens * values + (0 if fused else 3 * stored * balance)
     return min(costs, key=costs.__getitem__)

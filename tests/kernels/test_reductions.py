@@ -92,10 +92,11 @@ def check_linear(B, T, p, d, dtype=torch.float32, layouts=("contiguous",) * 2, *
     check_product(random((B, T, p), dtype, layouts[0]), random((B, T, d), dtype, layouts[1]), **options)
 
 
-def check_conv(B, N, c_out, c_in, sizes, window, dtype=torch.float32, layout="contiguous"):
+def check_conv(B, N, c_out, c_in, sizes, window, dtype=torch.float32, layout="contiguous", **options):
     axes = zip(sizes, *window[:4], strict=True)
     positions = [(n + 2 * pad - dilation * (k - 1) - 1) // stride + 1 for n, k, stride, pad, dilation in axes]
-    check_product(random((B, N, c_out, *positions), dtype, layout), random((B, N, c_in, *sizes), dtype, layout), window)
+    g, x = random((B, N, c_out, *positions), dtype, layout), random((B, N, c_in, *sizes), dtype, layout)
+    check_product(g, x, window, **options)
 
 
 @pytest.mark.parametrize("accumulate", [False, True])
@@ -140,6 +141,42 @@ def test_a_wide_row_is_added_up_in_runs(gpu_tiles):
 def test_convolutions_over_several_tiles(gpu_tiles):
     check_conv(2, 1, 5, 8, (9, 9), Window((3, 3), (1, 1), (1, 1), (1, 1)), torch.half, "channels_last")
     check_conv(2, 3, 4, 4, (3, 4, 3), Window((2, 2, 2), (1, 2, 1), (0, 1, 1), (1, 1, 2), 2))
+
+
+SMALL_AND_LARGE_IMAGES = {
+    "one pixel": ((1, 1), Window((3, 3), (1, 1), (1, 1), (1, 1))),
+    "one pixel, strided": ((1, 1), Window((5, 3), (2, 2), (2, 1), (1, 1), 2)),
+    "dilated past the image": ((4, 4), Window((3, 3), (1, 1), (6, 6), (6, 6), 2)),
+    "one row": ((1, 17), Window((5, 3), (1, 1), (2, 1), (1, 1))),
+    "depthwise": ((5, 5), Window((3, 3), (1, 1), (1, 1), (1, 1), 4)),
+    "volume": ((3, 2, 3), Window((3, 3, 3), (1, 1, 1), (1, 1, 1), (1, 1, 1))),
+}
+
+
+@pytest.mark.parametrize("accumulate", [False, True])
+@pytest.mark.parametrize("case", SMALL_AND_LARGE_IMAGES)
+def test_convolutions_that_are_not_unfolded(case, accumulate, monkeypatch):
+    monkeypatch.setattr(weighted, "_ONEDNN_RUN", 64)
+    check_conv(3, 1 + accumulate, 4, 4, *SMALL_AND_LARGE_IMAGES[case], accumulate=accumulate)
+
+
+def test_a_window_that_sees_only_padding():
+    g, x, window = random((3, 1, 4, 1)), random((3, 1, 4, 1)), Window((2,), (1,), (1,), (2,))
+    for by_gram, by_sum in ((gram, weighted), (gram_triton, weighted_triton)):
+        by_gram.square_norms(g, x, found := output((3, 2), F64), window=window)
+        by_sum.product_sum(g, x, weights_for(3), total := output((4, 8)), window=window, accumulate=False)
+        assert not (found[:, 0].any() or total.any())
+
+
+def test_a_late_sample_is_not_rounded_at_the_size_of_the_whole_sum():
+    window, moved = Window((3, 3), (1, 1), (0, 0), (1, 1)), []
+    for value in torch.linspace(0.5, 1.5, 8).tolist():
+        g, x = random((256, 1, 16, 8, 8)).fill_(value), random((256, 1, 16, 10, 10)).fill_(0.7)
+        totals = [output((16, 144)) for _ in range(2)]
+        for total, size in zip(totals, (256, 255), strict=True):
+            weighted.product_sum(g[:size], x[:size], weights_for(size).fill_(1), total, window=window, accumulate=False)
+        moved.append((exact(totals[0]) - exact(totals[1])).norm() / gradients(g[:1], x[:1], window).norm())
+    assert max(moved) <= 1 + 5e-5
 
 
 @settings(max_examples=15, derandomize=True, deadline=None, database=None)
