@@ -12,18 +12,20 @@ from psg.factors import _parts
 from psg.factors._backend import Backend
 from psg.factors._backlog import Backlog
 from psg.factors._gradient import Gradient, Terms, is_empty
+from psg.factors._sink import FactorSink
 from psg.transforms import torch_internals
-from psg.transforms.job import Job, Sink
+from psg.transforms.job import Job
 from psg.transforms.signals import make_final
 from psg_kernels._blocks import wide
 from psg_kernels._precision import full_precision
 
 
-class Collector(Sink):
+class Collector(FactorSink):
     """Hands each parameter's terms to `_take`. What that finds counts only once `_commit` is called."""
 
     def __init__(self, job: Job, backend: Backend) -> None:
-        self.job, self.backend = job, backend
+        super().__init__(backend)
+        self.job = job
         # Of norms and inner products.
         self.dtype = functools.reduce(torch.promote_types, {wide(p.dtype).to_real() for p in job.parameters.values()})
         self._rows: Sequence[int] = ()

@@ -12,7 +12,8 @@ from psg._table import table
 from psg.factors._backend import Backend
 from psg.factors._gradient import is_empty
 from psg.factors._plan import Plan
-from psg.transforms.job import Job, Sink, Use
+from psg.factors._sink import FactorSink
+from psg.transforms.job import Job, Use
 from psg.transforms.ladder import Ladder
 
 _FAST_TO_SLOW = ("unused", "rule", "vmap", "loop")
@@ -55,11 +56,12 @@ class Explanation:
         return "\n".join(lines + [f"Looped because {reason}." for reason in self._loops])
 
 
-class _Planner(Sink):
+class _Planner(FactorSink):
     """Asks the cost model as a reduction would. `plans` has each parameter's method and bytes in its largest pass."""
 
     def __init__(self, job: Job, backend: Backend) -> None:
-        self._job, self._backend = job, backend
+        super().__init__(backend)
+        self._job = job
         self.plans: dict[str, tuple[str, int]] = {}
         self.held_bytes = 0
 
@@ -68,7 +70,7 @@ class _Planner(Sink):
 
     def add(self, name: str, gradient: Any) -> None:
         if not is_empty(gradient):
-            self._open.setdefault(name, Plan(self._job.parameters[name], self._backend)).add(gradient)
+            self._open.setdefault(name, Plan(self._job.parameters[name], self.backend)).add(gradient)
 
     def end(self, losses: Tensor) -> None:
         self.held_bytes = max(self.held_bytes, len(losses) * sum(plan.held_bytes for plan in self._open.values()))

@@ -11,8 +11,9 @@ from psg import _call, _memory, _out
 from psg._loss import LossFn
 from psg.factors._backend import Backend
 from psg.factors._base import take, write
+from psg.factors._sink import FactorSink
 from psg.transforms import torch_internals
-from psg.transforms.job import Job, Sink
+from psg.transforms.job import Job
 
 
 def per_sample_grads(
@@ -62,11 +63,12 @@ def _writable(tensor: Tensor) -> contextlib.AbstractContextManager[Any]:
     return torch.inference_mode() if tensor.is_inference() else contextlib.nullcontext()
 
 
-class _Materialiser(Sink):
+class _Materialiser(FactorSink):
     """A sink that writes gradients into their rows of the result."""
 
     def __init__(self, job: Job, backend: Backend, out: Mapping[str, Tensor]) -> None:
-        self._job, self._backend = job, backend
+        super().__init__(backend)
+        self._job = job
         self._result = dict(out)
         self._runs: list[tuple[slice, slice]] = []  # consecutive samples: their place in the pass and in the result
         self._written: set[str] = set()
@@ -87,7 +89,7 @@ class _Materialiser(Sink):
             target = self._target(name)
             with _writable(target), torch_internals.autocast_disabled():
                 for samples, rows in self._runs:
-                    write(gradient, samples, take(target, rows), name in self._written, self._backend)
+                    write(gradient, samples, take(target, rows), name in self._written, self.backend)
         self._written.add(name)
 
     def end(self, losses: Tensor) -> None:

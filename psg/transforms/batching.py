@@ -156,7 +156,8 @@ class Batching(Level):
             if self.stand_ins:
                 self.stand_ins.forget(args[0])  # its stand-in shows the old memory
             return func(*args)
-        has_rule = op.function in RULES
+        rule = RULES.get(op.function)
+        has_rule = rule is not None and (not rule.needs_weight or self._has_weight(args, kwargs))
         result = rule_calls.try_registered(self, func, op, args, kwargs) if has_rule else NotImplemented
         if result is NotImplemented:
             opaque = op.body is None or has_rule
@@ -172,6 +173,9 @@ class Batching(Level):
         if not result.is_floating_point():
             self.values.follow(op, args, kwargs, result)
         return result
+
+    def _has_weight(self, args: Args, kwargs: Kwargs) -> bool:
+        return self.stand_ins is not None and self.stand_ins.any_in((*args, *kwargs.values()) if kwargs else args)
 
     def _step_inside(self, func: Function, body: Function, args: Args, kwargs: Kwargs) -> Any:
         """A mode is off inside a function that it handles. There ops would miss their rules and checks."""

@@ -24,10 +24,31 @@ class Samples(Protocol):
         """A batch of one whose tensors are `wrap(tensor [len(rows), 1, ...])`. Reading any other part calls `stop`."""
 
 
+class Gathering(Protocol):
+    """One parameter's terms for single samples of a pass. A sample may have any number of them, and in any order."""
+
+    def add(self, position: int, term: Any) -> None:
+        """Takes a factor or a tensor [1, ...]."""
+
+    def terms(self) -> list[Any]:
+        """Their sum, as terms for the whole pass."""
+
+
 class Sink:
     """Consumes gradients, a pass at a time. A pass that fails has no `end`, and its rows come again."""
 
     eager = False  # whether it wants `complete` to be called
+
+    def placed(self, term: Any, view: Tensor, base: Tensor) -> Any:
+        """A term of the gradient of `view` as one of `base`, whose memory it views. None if it would be dense."""
+        raise NotImplementedError
+
+    def dense(self, term: Any, like: Tensor) -> Tensor:
+        """The term, materialised in the dtype of `like`."""
+        raise NotImplementedError
+
+    def gather(self, parameter: Tensor, size: int) -> Gathering:
+        raise NotImplementedError
 
     def begin(self, rows: Sequence[int]) -> None:
         pass

@@ -38,6 +38,7 @@ class Rule:
         if not callable(function):
             raise PsgTypeError(f"a rule must be a function, not {type(function).__name__}")
         self.function, self.name = function, name
+        self.is_default = self.needs_weight = False  # as in `register_default`
         self.label = f"the rule {getattr(function, '__qualname__', function)} for {name}"
         self._signature = inspect.signature(function)
         variadic = any(p.kind is p.VAR_POSITIONAL for p in self._signature.parameters.values())
@@ -168,9 +169,25 @@ def register_vmap(op: Function) -> Callable[[_F], _F]:
     op = describe(op).function
 
     def register(function: _F) -> _F:
-        if op in RULES:
+        if op in RULES and not RULES[op].is_default:
             raise PsgValueError(f"{describe(op).name} already has a batch rule: {RULES[op].label}")
         RULES[op] = Rule(function, op, describe(op).name)
+        return function
+
+    return register
+
+
+def register_default(op: Function, *, needs_weight: bool = False) -> Callable[[_F], _F]:
+    """`register_vmap`, for a built-in rule that gives way if the user registers one for the same op.
+
+    With `needs_weight` the rule sees only a model's calls with a trainable weight among the arguments, so that a
+    common op such as `add` costs no more elsewhere.
+    """
+
+    def register(function: _F) -> _F:
+        register_vmap(op)(function)
+        rule = RULES[describe(torch_internals.operator_of(op)).function]
+        rule.is_default, rule.needs_weight = True, needs_weight
         return function
 
     return register

@@ -83,6 +83,13 @@ class StandIns:
             self.made.append((owner.name, leaf))
         return leaf
 
+    def any_in(self, values: Any) -> bool:
+        """Whether autograd is on, and there is a weight among a call's arguments."""
+        for value in values:
+            if id(value) in self.names or (type(value) in (list, tuple) and self.any_in(value)):
+                return torch.is_grad_enabled()
+        return False
+
     def forget(self, parameter: Tensor) -> None:
         self._leaves.pop(id(parameter), None)
 
