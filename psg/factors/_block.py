@@ -1,0 +1,69 @@
+"""The factor of a part of a parameter."""
+
+import math
+from collections.abc import Hashable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from psg.factors._backend import Backend
+from psg.factors._base import Factor, write
+from psg_kernels._blocks import wide
+
+
+class Block(Factor):
+    """Zeros of `shape` [B, *parameter's shape], but for `term` [B, ...] at `start` of the row-major parameter.
+
+    `term` is a factor or a dense tensor. It is never itself a block, once this one is made.
+    """
+
+    term: Any
+    start: int
+
+    def __init__(self, term: Any, start: int, shape: Sequence[int]) -> None:
+        if isinstance(term, Block):
+            term, start = term.term, start + term.start
+        elif isinstance(term, Tensor):
+            term = term.to_dense()
+        self.term, self.start, self.stop = term, start, start + math.prod(term.shape[1:])
+        self.shape = tuple(shape)
+        fits = term.shape[0] == shape[0] and 0 <= start <= self.stop <= math.prod(shape[1:])
+        tensors = term._tensors if isinstance(term, Factor) else (term,)
+        self._expect(fits, f"a term that fits into {list(shape)} at {start}", *tensors)
+
+    def _kind(self) -> Hashable:
+        term = self.term
+        return self.start, term.shape, (term.__class__, term._kind()) if isinstance(term, Factor) else None
+
+    def _for_all(self, factors: Sequence["Block"]) -> "Block":
+        terms = [factor.term for factor in factors]
+        whole = self.term._for_all(terms) if isinstance(self.term, Factor) else torch.cat(terms)
+        return Block(whole, self.start, (whole.shape[0], *self.shape[1:]))
+
+    def _write(self, samples: slice, out: Tensor, accumulate: bool, backend: Backend) -> None:
+        shape = (out.shape[0], *self.term.shape[1:])
+        if out[:1].is_contiguous():
+            flat = out.view(shape[0], math.prod(out.shape[1:]))
+            if not accumulate and self.stop - self.start < flat.shape[1]:
+                flat[:, : self.start].zero_()
+                flat[:, self.stop :].zero_()
+            write(self.term, samples, flat[:, self.start : self.stop].view(shape), accumulate, backend)
+        else:
+            write(self.term, samples, values := out.new_empty(shape, dtype=wide(out.dtype)), False, backend)
+            _add_at(out if accumulate else out.zero_(), self.start, values.view(shape[0], self.stop - self.start))
+
+
+def _add_at(out: Tensor, start: int, values: Tensor) -> None:
+    """Adds `values` [B, n] from the row-major position `start` on, to an `out` [B, ...] that has no flat view."""
+    row = math.prod(out.shape[2:])
+    while left := values.shape[1]:
+        index, offset = divmod(start, row)
+        if offset or left < row:
+            count = min(left, row - offset)
+            _add_at(out[:, index], offset, values[:, :count])
+        else:
+            count = left - left % row
+            target = out[:, index : index + count // row]
+            target.add_(values[:, :count].view(target.shape))
+        start, values = start + count, values[:, count:]
