@@ -173,3 +173,21 @@ def test_no_other_module_uses_private_torch():
     for path in Path(psg.__file__).parent.rglob("*.py"):
         if path.name != "torch_internals.py":
             assert not re.search(r"torch(\.\w+)*\._(?!_)", path.read_text()), path
+
+
+def test_tables_of_hooks():
+    layer, calls = nn.Linear(2, 1), []
+    assert (internals.count_module_hooks(layer), bool(internals.accumulation_hooks(layer.bias))) == (0, False)
+    layer.bias.register_post_accumulate_grad_hook(calls.append)
+    internals.accumulation_hooks(layer.bias).clear()
+    layer(torch.ones(2)).backward()
+    assert calls == []
+    for kind in ("forward_pre", "forward", "full_backward_pre", "full_backward"):
+        getattr(layer, f"register_{kind}_hook")(print)
+    assert internals.count_module_hooks(layer) == 4
+
+
+def test_flat_parameters_are_marked():
+    from torch.distributed.fsdp import FlatParameter
+
+    assert [internals.is_flattened(kind(torch.ones(2))) for kind in (FlatParameter, nn.Parameter)] == [True, False]

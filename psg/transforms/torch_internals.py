@@ -329,3 +329,19 @@ def body_of(function: Callable[..., Any]) -> Callable[..., Any] | None:
 
 # `torch.autograd.grad`, with the active modes still on inside the user's backward functions and hooks.
 watched_grad: Any = body_of(torch.autograd.grad)
+
+
+def accumulation_hooks(leaf: Tensor) -> dict[int, Any] | None:
+    """The live table of `register_post_accumulate_grad_hook`."""
+    return leaf._post_accumulate_grad_hooks
+
+
+def count_module_hooks(module: torch.nn.Module) -> int:
+    """Those around its forward and backward passes."""
+    tables = module._forward_pre_hooks, module._forward_hooks, module._backward_pre_hooks, module._backward_hooks
+    return sum(map(len, tables))
+
+
+def is_flattened(parameter: Tensor) -> bool:
+    """Whether this is a flat parameter of FullyShardedDataParallel, or a view of one."""
+    return "_is_flat_param" in vars(parameter) or "_fsdp_flattened" in vars(parameter)
