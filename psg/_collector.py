@@ -11,7 +11,9 @@ from torch import Tensor
 from psg.factors import _parts
 from psg.factors._backend import Backend
 from psg.factors._backlog import Backlog
+from psg.factors._block import Block
 from psg.factors._gradient import Gradient, Terms, is_empty
+from psg.factors._ranges import Range, Ranges
 from psg.factors._sink import FactorSink
 from psg.transforms import torch_internals
 from psg.transforms.job import Job
@@ -21,7 +23,7 @@ from psg_kernels._precision import full_precision
 
 
 class Collector(FactorSink):
-    """Hands each parameter's terms to `_take`. What that finds counts only once `_commit` is called."""
+    """Hands each parameter's terms to `_take` or `_take_ranges`. What they find counts once `_commit` is called."""
 
     def __init__(self, job: Job, backend: Backend) -> None:
         super().__init__(backend)
@@ -30,9 +32,12 @@ class Collector(FactorSink):
         self.dtype = functools.reduce(torch.promote_types, {wide(p.dtype).to_real() for p in job.parameters.values()})
         self._rows: Sequence[int] = ()
         self._finished: list[Sequence[int]] = []
-        self._open: dict[str, Gradient] = {}
+        self._open: dict[str, Gradient | Ranges] = {}
 
     def _take(self, name: str, terms: Terms) -> None:
+        raise NotImplementedError
+
+    def _take_ranges(self, name: str, ranges: list[Range]) -> None:
         raise NotImplementedError
 
     def _commit(self, losses: Tensor) -> None:
@@ -45,7 +50,8 @@ class Collector(FactorSink):
         if is_empty(gradient):
             return
         if name not in self._open:
-            self._open[name] = Gradient(name, self.job.parameters[name], self.backend)
+            kind = Ranges if type(gradient) is Block else Gradient
+            self._open[name] = kind(name, self.job.parameters[name], self.backend)
         if not (torch.is_grad_enabled() or torch_internals.any_autocast_enabled()):
             self._open[name].add(gradient)  # as in a backward pass, and spared the cost of the contexts
             return
@@ -55,11 +61,17 @@ class Collector(FactorSink):
     def complete(self, name: str) -> None:
         if name in self._open:
             with torch_internals.autocast_disabled():
-                self._take(name, self._open.pop(name).close())
+                self._close(name)
+
+    def _close(self, name: str) -> None:
+        if isinstance(found := self._open.pop(name).close(), Terms):
+            self._take(name, found)
+        else:
+            self._take_ranges(name, found)
 
     def _take_the_rest(self) -> None:
         for name in list(self._open):
-            self._take(name, self._open.pop(name).close())
+            self._close(name)
 
     def end(self, losses: Tensor) -> None:
         try:
@@ -116,6 +128,12 @@ class Measurer(Collector):
             self._small[name] = small
         else:
             self._take_part(_parts.part_of(name, terms, self.backend))
+
+    def _take_ranges(self, name: str, ranges: list[Range]) -> None:
+        if (whole := _parts.if_better_whole(ranges, self.job.parameters[name])) is not None:
+            self._take(name, Terms("store", whole))
+        else:
+            self._take_part(_parts.Patchwork(name, ranges, self.backend))
 
     def _take_the_rest(self) -> None:
         for stack in self._backlog.stacks(super().add):

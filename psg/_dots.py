@@ -14,6 +14,7 @@ from psg.factors import _inner
 from psg.factors._backend import Backend
 from psg.factors._gradient import Terms
 from psg.factors._parts import if_small
+from psg.factors._ranges import Range
 from psg.transforms.job import Job
 from psg.transforms.torch_internals import address
 from psg_kernels._blocks import wide
@@ -74,19 +75,28 @@ class _Dots(Collector):
     def begin(self, rows: Sequence[int]) -> None:
         super().begin(rows)
         self._found = [self.zeros(len(rows))]
-        self._small: dict[str, Tensor] = {}
+        self._small: list[tuple[Tensor, Tensor]] = []  # gradients, and their part of the vector
 
     def _part(self, name: str) -> Tensor:
         return self._vector[name].to_dense().to(wide(self.job.parameters[name].dtype))
 
     def _take(self, name: str, terms: Terms) -> None:
+        self._multiply(terms, self._part(name))
+
+    def _take_ranges(self, name: str, ranges: list[Range]) -> None:
+        flat = self._part(name).reshape(-1)
+        for span, terms in ranges:
+            self._multiply(terms, span.of(flat))
+
+    def _multiply(self, terms: Terms, vector: Tensor) -> None:
         if (small := if_small(terms)) is not None:
-            self._small[name] = small
+            self._small.append((small, vector))
         else:
-            self._found += _inner.dots(terms, self._part(name))
+            self._found += _inner.dots(terms, vector)
 
     def _commit(self, losses: Tensor) -> None:
         if self._small:
-            vector = _inner.side_by_side(self._part(name)[None] for name in self._small)[0]
-            self._found += _inner.dots(Terms("store", _inner.side_by_side(self._small.values())), vector)
+            vector = _inner.side_by_side(part[None] for _, part in self._small)[0]
+            values = _inner.side_by_side(small for small, _ in self._small)
+            self._found += _inner.dots(Terms("store", values), vector)
         self.by_pass.append(torch.stack(self._found).sum(0))

@@ -10,8 +10,8 @@ from psg import _call
 from psg._loss import LossFn
 from psg._table import table
 from psg.factors._backend import Backend
+from psg.factors._forecast import Forecast
 from psg.factors._gradient import is_empty
-from psg.factors._plan import Plan
 from psg.factors._sink import FactorSink
 from psg.transforms.job import Job, Use
 from psg.transforms.ladder import Ladder
@@ -66,16 +66,16 @@ class _Planner(FactorSink):
         self.held_bytes = 0
 
     def begin(self, rows: Sequence[int]) -> None:
-        self._open: dict[str, Plan] = {}
+        self._open: dict[str, Forecast] = {}
 
     def add(self, name: str, gradient: Any) -> None:
         if not is_empty(gradient):
-            self._open.setdefault(name, Plan(self._job.parameters[name], self.backend)).add(gradient)
+            self._open.setdefault(name, Forecast(name, self._job.parameters[name], self.backend)).add(gradient)
 
     def end(self, losses: Tensor) -> None:
         self.held_bytes = max(self.held_bytes, len(losses) * sum(plan.held_bytes for plan in self._open.values()))
         for name, plan in self._open.items():
-            found = "store" if plan.is_one_tensor else plan.method, len(losses) * plan.held_bytes
+            found = plan.method, len(losses) * plan.held_bytes
             self.plans[name] = max(self.plans.get(name, found), found, key=lambda pair: pair[1])
 
 

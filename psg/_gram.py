@@ -13,6 +13,8 @@ from psg.factors import _inner
 from psg.factors._backend import Backend
 from psg.factors._gradient import Terms
 from psg.factors._parts import if_small
+from psg.factors._ranges import Range, aligned
+from psg.factors._spans import Span
 from psg.transforms import torch_internals
 from psg.transforms.job import Job
 
@@ -44,40 +46,46 @@ class _Gram(Collector):
     def __init__(self, job: Job, backend: Backend) -> None:
         super().__init__(job, backend)
         self._result = self.zeros(0, 0)
-        self._pieces: dict[str, list[_inner.Piece]] = {}
+        self._passes: dict[str, list[tuple[slice, list[Range]]]] = {}
         self._done = 0
 
     def begin(self, rows: Sequence[int]) -> None:
         super().begin(rows)
-        self._taken: dict[str, _inner.Piece] = {}
+        self._taken: dict[str, list[Range]] = {}
         self._small: list[Tensor] = []
         if not self._done:  # anew, since a pass over the whole batch may have failed midway
             self._result = self.zeros(self.job.samples.size, self.job.samples.size)
 
     def _take(self, name: str, terms: Terms) -> None:
-        piece = _inner.Piece(slice(self._done, self._done + len(self._rows)), terms)
+        self._take_ranges(name, [Range(Span(0, self.job.parameters[name].shape), terms)])
+
+    def _take_ranges(self, name: str, ranges: list[Range]) -> None:
         if len(self._rows) < len(self._result):
-            self._taken[name] = piece
-        elif (small := if_small(terms)) is not None:
-            self._small.append(small)
-        else:
-            _inner.add_gram([piece], self.job.parameters[name], self._result, self.backend)
+            self._taken[name] = ranges
+            return
+        for span, terms in ranges:
+            if (small := if_small(terms)) is not None:
+                self._small.append(small)
+            else:
+                piece = _inner.Piece(slice(0, len(self._rows)), terms)
+                _inner.add_gram([piece], span.like(self.job.parameters[name]), self._result, self.backend)
 
     def _commit(self, losses: Tensor) -> None:
         if self._small:
             values = _inner.side_by_side(self._small)
             piece = _inner.Piece(slice(0, len(values)), Terms("store", values))
             _inner.add_gram([piece], values[0], self._result, self.backend)
-        for name, piece in self._taken.items():
-            self._pieces.setdefault(name, []).append(piece)
+        for name, ranges in self._taken.items():
+            self._passes.setdefault(name, []).append((slice(self._done, self._done + len(losses)), ranges))
         self._taken = {}
         self._done += len(losses)
 
     def finish(self) -> Tensor:
         with torch.no_grad(), torch_internals.autocast_disabled():
-            while self._pieces:
-                name, pieces = self._pieces.popitem()
-                _inner.add_gram(pieces, self.job.parameters[name], self._result, self.backend)
+            while self._passes:
+                name, passes = self._passes.popitem()
+                for part, pieces in aligned(name, self.job.parameters[name], passes, self.backend):
+                    _inner.add_gram(pieces, part, self._result, self.backend)
         # A matmul need not round both halves alike.
         result = (self._result + self._result.T).div_(2).to(self.dtype)
         places = self.places()

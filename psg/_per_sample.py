@@ -74,6 +74,7 @@ class _Materialiser(FactorSink):
         self._written: set[str] = set()
         self._unused: list[tuple[str, slice]] = []
         self._adopted: set[int] = set()
+        self._borrowed: set[str] = set()  # whose result is still the tensor that was adopted
 
     def begin(self, rows: Sequence[int]) -> None:
         starts = [i for i in range(len(rows)) if i == 0 or rows[i] != rows[i - 1] + 1]
@@ -85,7 +86,11 @@ class _Materialiser(FactorSink):
         if name not in self._result and self._can_adopt(name, gradient):
             self._result[name] = gradient
             self._adopted.add(gradient.data_ptr())
+            self._borrowed.add(name)
         else:
+            if name in self._borrowed:  # autograd may have given the same tensor to a parameter that is yet to come
+                self._borrowed.remove(name)
+                self._result[name] = self._result[name].clone()
             target = self._target(name)
             with _writable(target), torch_internals.autocast_disabled():
                 for samples, rows in self._runs:

@@ -5,10 +5,14 @@ from collections.abc import Hashable, Sequence
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from psg.factors._backend import Backend
 from psg.factors._base import Factor, write
+from psg.factors._outer import Outer
+from psg.factors._rows import Rows
+from psg.factors._spans import Span
 from psg_kernels._blocks import wide
 
 
@@ -52,6 +56,39 @@ class Block(Factor):
         else:
             write(self.term, samples, values := out.new_empty(shape, dtype=wide(out.dtype)), False, backend)
             _add_at(out if accumulate else out.zero_(), self.start, values.view(shape[0], self.stop - self.start))
+
+
+def located(term: Any) -> tuple[Any, Span]:
+    """A term without its block, and the span that it fills."""
+    if isinstance(term, Block):
+        return term.term, Span(term.start, tuple(term.term.shape[1:]))
+    return term, Span(0, tuple(term.shape[1:]))
+
+
+def within(term: Any, start: int, shape: tuple[int, ...]) -> Any:
+    """`term` at `start` of gradients [B, *shape]: a block, unless it does as it is."""
+    if term.shape[1:] == shape and not start:
+        return term
+    if isinstance(term, Tensor) and math.prod(term.shape[1:]) == math.prod(shape) and not start:
+        return term.to_dense().reshape(term.shape[0], *shape)
+    block = Block(term, start, (term.shape[0], *shape))
+    return block.term if block.term.shape == block.shape else block
+
+
+def unblocked(block: Block) -> Any:
+    """The same gradients as a term that can be reduced together with others. Failing that, the block itself."""
+    term, shape = block.term, block.shape[1:]
+    if len(shape) != 2 or term.shape[2:] != block.shape[2:] or block.start % shape[1]:
+        return block
+    (rows, width), first = shape, block.start // shape[1]
+    if isinstance(term, Rows):
+        padding_idx = None if term._padding_idx is None else term._padding_idx + first
+        return Rows(term._ids.long() + first, term._grad, rows, padding_idx)
+    # With more tokens, the padded operand would outweigh the dense gradients.
+    if isinstance(term, Outer) and term._operands[0].shape[1] < width:
+        left, right = term._operands
+        return Outer(F.pad(left, (first, rows - first - term.shape[1])), right)
+    return block
 
 
 def _add_at(out: Tensor, start: int, values: Tensor) -> None:

@@ -9,6 +9,7 @@ from psg import _memory
 from psg._errors import PsgRuntimeError
 from psg.factors._backend import Backend
 from psg.factors._base import Factor, ProductFactor, write
+from psg.factors._block import Block, unblocked
 from psg.factors._patches import Patches
 from psg.factors._plan import Plan
 from psg.factors._rows import SCATTER_ROWS, Rows
@@ -42,7 +43,7 @@ class Terms(NamedTuple):
 
 def stamp(term: Any) -> int:
     """Counts the writes to a term's tensors."""
-    return writes_to(_tensors_of(term))
+    return writes_to(tensors_of(term))
 
 
 def unchanged(name: str, term: _Term, before: int) -> _Term:
@@ -60,21 +61,29 @@ class Gradient:
 
     def __init__(self, name: str, parameter: Tensor, backend: Backend) -> None:
         self._name, self._parameter, self._backend = name, parameter, backend
-        self._plan = Plan(parameter, backend)
+        self.plan = Plan(parameter, backend)
         self._kept: list[tuple[Any, int]] = []  # with their stamps
         self._stored: Tensor | None = None
 
     def add(self, term: Any) -> None:
         if self._stored is None:
-            self._plan.add(term)
-            if self._plan.method != "store":
+            term = unblocked(term) if type(term) is Block else term
+            self.plan.add(term)
+            if self.plan.method != "store":
                 self._kept.append((term, stamp(term)))
                 return
         for each in (*self._take_kept(), term):
-            accumulate = self._stored is not None
-            if self._stored is None:
-                self._stored = _memory.allocate(term.shape, self._parameter, wide(self._parameter.dtype))
-            write(each, slice(0, term.shape[0]), self._stored, accumulate, self._backend)
+            self._store(each)
+
+    def _store(self, term: Any) -> None:
+        accumulate = self._stored is not None
+        if self._stored is None:
+            self._stored = _memory.allocate(term.shape, self._parameter, wide(self._parameter.dtype))
+        write(term, slice(0, term.shape[0]), self._stored, accumulate, self._backend)
+
+    def release(self) -> list[Any]:
+        """In place of `close`: terms with the sum of those that were added."""
+        return self._take_kept() if self._stored is None else [self._stored]
 
     def _take_kept(self) -> list[Any]:
         kept, self._kept = self._kept, []
@@ -82,12 +91,12 @@ class Gradient:
 
     def close(self) -> Terms:
         kept = self._take_kept()
-        if self._stored is not None or self._plan.is_one_tensor:
+        if self._stored is not None or self.plan.is_one_tensor:
             return Terms("store", kept[0] if kept else self._stored)
         products = [term for term in kept if isinstance(term, ProductFactor)]
         rows = [term for term in kept if isinstance(term, Rows)]
         return Terms(
-            self._plan.method,
+            self.plan.method,
             next((term for term in kept if isinstance(term, Tensor)), None),
             _joined(products) if products else None,
             _merged(rows, wide(self._parameter.dtype), self._backend) if rows else None,
@@ -96,10 +105,10 @@ class Gradient:
 
 def is_empty(term: Any) -> bool:
     """Whether a term is zero for want of values. The reductions' kernels never see such a term."""
-    return 0 in term.shape or 0 in map(Tensor.numel, _tensors_of(term))
+    return 0 in term.shape or 0 in map(Tensor.numel, tensors_of(term))
 
 
-def _tensors_of(term: Any) -> tuple[Tensor, ...]:
+def tensors_of(term: Any) -> tuple[Tensor, ...]:
     return term._tensors if isinstance(term, Factor) else (term,)
 
 

@@ -8,10 +8,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from psg import _memory
 from psg.factors._backend import Backend, Kernel
 from psg.factors._gradient import Table, Terms, as_real
 from psg.factors._outer import Outer
+from psg.factors._ranges import Range
+from psg.factors._spans import Span
 from psg_kernels import dense, embedding, gram, tiles, weighted
+from psg_kernels._blocks import wide
 
 STORED_NORMS = Kernel(dense.square_norms, reduces=True)
 STORED_SUM = Kernel(dense.weighted_sum, reduces=True, total=True)
@@ -42,6 +46,10 @@ class Part(abc.ABC):
     @abc.abstractmethod
     def add_to(self, total: Tensor, accumulate: bool, weights: Tensor) -> None:
         """`total [L, ...] (+)=` the sum over samples, by `weights` [B, L or 1]. A zero weight leaves a sample out."""
+
+    def doubtful(self) -> Sequence["_Gram"]:
+        """What the Gram method has measured of it."""
+        return ()
 
 
 class Stack(Part):
@@ -118,6 +126,9 @@ class _Gram(_Factored):
         self.squares, self.doubt = found[:, :1], found[:, 1:] / _MAX_MASS[g.itemsize]
         self._tiled: Tensor | None = None
 
+    def doubtful(self) -> Sequence["_Gram"]:
+        return (self,)
+
     def measure_by_tiles(self, samples: Tensor) -> None:
         """Takes samples off the factored route, for the norm and for the sum. `samples` [B, 1] has ones and zeros."""
         self._tiled = samples
@@ -134,6 +145,36 @@ class _Gram(_Factored):
             self._tiles(tiled, None, total)
 
 
+class Patchwork(Part):
+    """A parameter whose gradients are zero outside some ranges. Each range is a part, with a method of its own."""
+
+    def __init__(self, name: str, ranges: Sequence[Range], backend: Backend) -> None:
+        self.names, self._spans = (name,), [span for span, _ in ranges]
+        self._parts = [part_of(name, terms, backend) for _, terms in ranges]
+
+    @property
+    def squares(self) -> Tensor:  # type: ignore[override]
+        # Added up anew, since `remove_doubt` changes those of the ranges.
+        return sum_of(part.squares for part in self._parts)
+
+    def doubtful(self) -> Sequence[_Gram]:
+        return [each for part in self._parts for each in part.doubtful()]
+
+    def add_to(self, total: Tensor, accumulate: bool, weights: Tensor) -> None:
+        flat = total.view(1, -1)
+        if not accumulate:
+            _zero_gaps(flat, self._spans)
+        for span, part in zip(self._spans, self._parts, strict=True):
+            part.add_to(span.of(flat), accumulate, weights)
+
+
+def _zero_gaps(flat: Tensor, spans: Sequence[Span]) -> None:
+    starts, stops = [0, *(span.stop for span in spans)], [*(span.start for span in spans), flat.shape[1]]
+    for start, stop in zip(starts, stops, strict=True):
+        if start < stop:
+            flat[:, start:stop].zero_()
+
+
 def small_size(device: torch.device) -> int:
     """Stored gradients of up to this many values in all are stacked with others, to 16 times as many at most."""
     return 1 << 18 if device.type == "cpu" else 1 << 22
@@ -143,6 +184,23 @@ def if_small(terms: Terms) -> Tensor | None:
     """The stored gradients, if they are worth a copy to be reduced together with others."""
     stored = terms.dense if terms.method == "store" else None
     return stored if stored is not None and stored.numel() <= small_size(stored.device) else None
+
+
+def if_better_whole(ranges: Sequence[Range], parameter: Tensor) -> Tensor | None:
+    """Stored ranges as the whole parameter's gradients, if the launches that this saves are worth the copy."""
+    stored = [terms.dense for _, terms in ranges if terms.method == "store" and terms.dense is not None]
+    if len(stored) < len(ranges):
+        return None
+    shape = (len(stored[0]), *parameter.shape)
+    if stored[0].numel() == math.prod(shape):
+        return stored[0].reshape(shape)
+    if math.prod(shape) > min(len(stored), 16) * small_size(parameter.device):
+        return None
+    whole, spans = _memory.allocate(shape, parameter, wide(parameter.dtype)), [span for span, _ in ranges]
+    _zero_gaps(flat := whole.view(shape[0], -1), spans)
+    for span, values in zip(spans, stored, strict=True):
+        span.of(flat).copy_(values)
+    return whole
 
 
 def part_of(name: str, terms: Terms, backend: Backend) -> Part:
@@ -175,7 +233,7 @@ def remove_doubt(parts: Sequence[Part], squares: Tensor, weights: Tensor | None,
 
     Returns whether any part's squares may have changed.
     """
-    doubtful = [part for part in parts if isinstance(part, _Gram)]
+    doubtful = [each for part in parts for each in part.doubtful()]
     if not doubtful:
         return False
     # As a difference, this is false for an infinity too.

@@ -1,0 +1,44 @@
+"""What the reductions would do with a parameter's terms, found without materialising any."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from psg.factors._backend import Backend
+from psg.factors._block import Block, unblocked
+from psg.factors._gradient import Gradient
+from psg.factors._plan import Plan
+from psg.factors._ranges import Ranges
+
+
+class _Unstored(Gradient):
+    def _store(self, term: Any) -> None:
+        self._stored = torch.empty(term.shape, device="meta")
+
+
+class Forecast:
+    def __init__(self, name: str, parameter: Tensor, backend: Backend) -> None:
+        self._whole, self._is_whole = Plan(parameter, backend), False
+        self._ranges = Ranges(name, parameter, backend, _Unstored)
+
+    def add(self, term: Any) -> None:
+        # As in a reduction, the first term decides.
+        self._is_whole |= not (type(term) is Block or self._ranges.gradients.items)
+        if self._is_whole:
+            self._whole.add(unblocked(term) if type(term) is Block else term)
+        else:
+            self._ranges.add(term)
+
+    def _plans(self) -> list[Plan]:
+        return [self._whole] if self._is_whole else [gradient.plan for _, gradient in self._ranges.gradients.items]
+
+    @property
+    def method(self) -> str:
+        """Where ranges of the parameter differ, each of their methods."""
+        return ", ".join(sorted({"store" if plan.is_one_tensor else plan.method for plan in self._plans()}))
+
+    @property
+    def held_bytes(self) -> int:
+        """For each sample."""
+        return sum(plan.held_bytes for plan in self._plans())
