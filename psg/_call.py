@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from psg import _loss
 from psg._batch import Batch
 from psg._errors import PsgTypeError, PsgValueError
+from psg._sharding import refuse_sharded
 from psg.transforms import torch_internals
 from psg.transforms.job import Job, Sink
 from psg.transforms.ladder import Ladder
@@ -25,6 +26,7 @@ def prepare(model: nn.Module, batch: Any, loss_fn: _loss.LossFn | None, chunk_si
     chunk_size = checked_chunk_size(chunk_size)
     parameters: dict[str, Tensor] = {}
     modules, named = torch_internals.named_parts(model)
+    refuse_sharded(modules, named)
     for name, parameter in named.items():
         if nn.parameter.is_lazy(parameter):
             raise PsgValueError(f"{name} belongs to a lazy module and has no shape yet. Run the model once first.")
