@@ -2,6 +2,7 @@
 
 from psg import factors
 from psg import rules as _rules  # noqa: F401  (registers the built-in rules)
+from psg._batchnorm import replace_batchnorm
 from psg._clipped import clipped_grads
 from psg._dots import grad_dots
 from psg._errors import PsgError
@@ -10,6 +11,7 @@ from psg._grad import grad, grad_and_value
 from psg._gram import grad_gram
 from psg._norms import grad_norms
 from psg._per_sample import per_sample_grads
+from psg._verify import verify
 from psg._vmap import vmap
 from psg.transforms.custom_vjp import custom_vjp
 from psg.transforms.custom_vmap import custom_vmap
@@ -32,7 +34,9 @@ __all__ = [
     "grad_norms",
     "per_sample_grads",
     "register_vmap",
+    "replace_batchnorm",
     "sequential_vmap",
     "shared_weight",
+    "verify",
     "vmap",
 ]

@@ -42,8 +42,8 @@ def _batch_norm(caller: Caller, input: Tensor, running_mean: Tensor | None = Non
         return
     raise PsgValueError(
         f"BatchNorm in {where} uses batch statistics, which mix samples, so no sample has a gradient of its own. "
-        "Replace it with GroupNorm, LayerNorm or InstanceNorm, or freeze its statistics with .eval(), which needs "
-        "track_running_stats=True."
+        "Replace it with GroupNorm, as psg.replace_batchnorm(model) does, or with LayerNorm or InstanceNorm, or freeze "
+        "its statistics with .eval(), which needs track_running_stats=True."
     )
 
 

@@ -1,0 +1,84 @@
+"""Models under torch.distributed, in a group of one process: sharded ones are refused, and DDP can be verified."""
+
+import sys
+
+import pytest
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import FullyShardedDataParallel, fully_shard
+from torch.distributed.tensor.parallel import ColwiseParallel, parallelize_module
+from torch.utils.checkpoint import checkpoint
+
+import psg
+from tests.oracle import Net
+
+BATCH = torch.ones(4, 4), torch.arange(4) % 3
+REMEDY = ".*sharded parameters.*whole copy of the model on each rank"
+
+
+@pytest.fixture(scope="module")
+def mesh():
+    with pytest.MonkeyPatch.context() as patch:
+        if sys.platform == "linux":
+            patch.setenv("GLOO_SOCKET_IFNAME", "lo")
+        dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
+        yield init_device_mesh("cpu", (1,))
+        dist.destroy_process_group()
+
+
+def mlp():
+    return nn.Sequential(nn.Linear(4, 8), nn.Tanh(), nn.Linear(8, 3))
+
+
+@pytest.mark.filterwarnings("ignore:FSDP is switching")
+@pytest.mark.parametrize("use_orig_params", [False, True])
+def test_fsdp(mesh, use_orig_params):
+    model = FullyShardedDataParallel(mlp(), device_id=torch.device("cpu"), use_orig_params=use_orig_params)
+    for part in (model, model.module):
+        with pytest.raises(psg.PsgError, match=r"(_flat_param|0\.weight) is flattened by FullySharded" + REMEDY):
+            psg.per_sample_grads(part, BATCH)
+
+
+@pytest.mark.parametrize("function", [psg.per_sample_grads, psg.grad_norms, psg.explain, psg.verify])
+def test_fully_shard(mesh, function):
+    model = fully_shard(mlp(), mesh=mesh)
+    with pytest.raises(psg.PsgError, match=r"0\.weight is a DTensor" + REMEDY):
+        function(model, BATCH)
+    model.unshard()
+    with pytest.raises(psg.PsgError, match=r"the model \(FSDPSequential\) is under FSDP" + REMEDY):
+        function(model, BATCH)
+
+
+def test_a_frozen_layer_under_tensor_parallelism(mesh):
+    model = parallelize_module(mlp(), mesh, {"2": ColwiseParallel()})
+    model[2].requires_grad_(False)
+    with pytest.raises(psg.PsgError, match=r"2\.weight is a DTensor" + REMEDY):
+        psg.clipped_grads(model, BATCH, max_grad_norm=1.0)
+
+
+def test_zero_3():
+    model = mlp()
+    weight = model[2].weight  # DeepSpeed empties a parameter, and marks it
+    weight.ds_id, weight.ds_shape, weight.ds_tensor, weight.data = 0, weight.shape, weight.data, torch.empty(0)
+    with pytest.raises(psg.PsgError, match=r"2\.weight is partitioned by DeepSpeed ZeRO-3" + REMEDY):
+        psg.per_sample_grads(model, BATCH)
+
+
+@pytest.mark.filterwarnings("ignore:psg runs")
+def test_verify_reduces_nothing_under_ddp(mesh):
+    def forward(m, x):
+        return checkpoint(m.rest, m.first(x), use_reentrant=False)
+
+    def count(state, bucket):
+        reduced.append(bucket)
+        return dist.all_reduce(bucket.buffer(), async_op=True).get_future().then(lambda done: done.value()[0])
+
+    model, reduced = nn.parallel.DistributedDataParallel(Net(forward, first=nn.Linear(4, 4), rest=mlp())), []
+    model.register_comm_hook(None, count)
+    report = psg.verify(model, BATCH)
+    assert report, report
+    assert (reduced, [p.grad for p in model.parameters()]) == ([], [None] * 6)
+    model(BATCH[0]).sum().backward()
+    assert len(reduced) == 1
