@@ -84,7 +84,10 @@ def write(gradient: Any, samples: slice, out: Tensor, accumulate: bool, backend:
     """Materialises `samples` of a factor or of a dense gradient."""
     if isinstance(gradient, Factor):
         gradient._write(samples, out, accumulate, backend)
-    elif accumulate:
-        out.add_(take(gradient, samples))
+        return
+    # Given a sparse tensor, torch's `add_` counts the offset of a view twice, and so writes outside it.
+    values = take(gradient.to_dense(), samples)
+    if accumulate:
+        out.add_(values)
     else:
-        out.copy_(take(gradient, samples))
+        out.copy_(values)

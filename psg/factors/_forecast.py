@@ -6,8 +6,8 @@ import torch
 from torch import Tensor
 
 from psg.factors._backend import Backend
-from psg.factors._block import Block, unblocked
-from psg.factors._gradient import Gradient
+from psg.factors._block import Block
+from psg.factors._gradient import Gradient, reducible
 from psg.factors._plan import Plan
 from psg.factors._ranges import Ranges
 
@@ -26,7 +26,7 @@ class Forecast:
         # As in a reduction, the first term decides.
         self._is_whole |= not (type(term) is Block or self._ranges.gradients.items)
         if self._is_whole:
-            self._whole.add(unblocked(term) if type(term) is Block else term)
+            self._whole.add(reducible(term))
         else:
             self._ranges.add(term)
 

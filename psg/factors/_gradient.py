@@ -56,6 +56,13 @@ def unchanged(name: str, term: _Term, before: int) -> _Term:
     return term
 
 
+def reducible(term: Any) -> Any:
+    """The same gradients in the form that the cost model and the reductions know best."""
+    if type(term) is Block:
+        return unblocked(term)
+    return term if isinstance(term, Factor) else term.to_dense()
+
+
 class Gradient:
     """Stores terms as they come, or keeps them unexpanded, as the cost model says."""
 
@@ -67,7 +74,7 @@ class Gradient:
 
     def add(self, term: Any) -> None:
         if self._stored is None:
-            term = unblocked(term) if type(term) is Block else term
+            term = reducible(term)
             self.plan.add(term)
             if self.plan.method != "store":
                 self._kept.append((term, stamp(term)))

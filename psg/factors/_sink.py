@@ -21,7 +21,7 @@ class FactorSink(Sink):
 
     def dense(self, term: Any, like: Tensor) -> Tensor:
         if isinstance(term, Tensor):
-            return term.to(like.dtype)
+            return term.to_dense().to(like.dtype)
         with torch_internals.autocast_disabled():
             write(term, slice(0, term.shape[0]), result := like.new_empty(term.shape), False, self.backend)
         return result

@@ -11,7 +11,7 @@ import psg
 from psg.factors._backend import Backend
 from psg.factors._base import write
 from tests.factors.harness import DEVICE, Fed, Made, at, bias, dense, draw, outer, outer_of, patches, rows, scale
-from tests.oracle import assert_equal
+from tests.oracle import TOLERANCES, assert_equal
 from tests.reductions.harness import METHODS, STYLES, check_all, check_clipped, forced, matrix
 from tests.reductions.test_bound import SLACK, cancelling
 from tests.reductions.test_costs import CALLS, Watch
@@ -99,6 +99,23 @@ def test_a_tensor_that_two_parameters_share_is_not_added_to():
         with mock.patch("torch.no_grad", contextlib.nullcontext):  # as after the backward pass
             found = psg.per_sample_grads(*fed.arguments)
         assert_equal(found, fed.grads)
+
+
+def test_sparse_terms():
+    made = [dense(2, SHAPE, torch.float64) for _ in range(3)]
+    first, *others = (Made(term.to_sparse(), value) for term, value in made)
+    check([{"w": [first]}, {"w": others}], torch.float64)
+    check([{"w": [first]}], torch.float64)
+
+
+@pytest.mark.parametrize("large", [False, True])
+def test_blocks_of_a_complex_parameter(large):
+    first, second = (torch.randn(3, *shape, dtype=torch.complex128, device=DEVICE) for shape in [(2, 6), (7,)])
+    made = at(Made(first, first), 6, SHAPE), Made(second.conj(), second.conj_physical())
+    passes = [{"w": [made[0], at(made[1], start, SHAPE)]} for start in (30, 10)]
+    with as_if_large(large), Fed(passes, torch.complex128) as fed:
+        assert_equal(psg.per_sample_grads(*fed.arguments), fed.grads, TOLERANCES[torch.float64])
+        check_all(*fed.arguments, fed.grads)
 
 
 def assert_within_bound(made, dtype, backend):

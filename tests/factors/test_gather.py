@@ -142,6 +142,13 @@ def test_sums_of_16_bit_terms_are_not_rounded_to_16_bits():
     assert_sum(gather, expected, dtype=torch.float32 if DEVICE == "cpu" else torch.bfloat16)
 
 
+@pytest.mark.parametrize("size", [1, 4])
+def test_sparse_terms_reach_their_own_sample(size):
+    made = [dense(1, SHAPE, torch.float64) for _ in range(3)]
+    adds = [(min(n, size - 1), Made(term.to_sparse(), value)) for n, (term, value) in enumerate(made)]
+    assert_sum(*gathered(adds, size))
+
+
 def test_terms_without_tokens_leave_nothing():
     gather, _ = gathered([(1, outer(1, SHAPE, torch.float64, 0))], 2)
     assert (gather.terms(), gather.nbytes) == ([], 0)
