@@ -27,6 +27,8 @@ class Span(NamedTuple):
 
     def like(self, parameter: Tensor) -> Tensor:
         """The span as a parameter of its own, good for its shape, dtype and device."""
+        if self.shape == parameter.shape:
+            return parameter
         return torch.empty((), dtype=parameter.dtype, device=parameter.device).expand(self.shape)
 
 

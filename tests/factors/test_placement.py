@@ -1,5 +1,6 @@
 """A term of a view's gradient, as a term of the gradient of what it views."""
 
+import itertools
 import math
 
 import pytest
@@ -8,7 +9,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from psg.factors import Outer
-from psg.factors._block import Block
+from psg.factors._block import Block, located
 from psg.factors._placement import placed
 from tests.factors.harness import DEVICE, at, bias, dense, kinds_for, materialised, outer, patches, rows, scale
 
@@ -79,7 +80,26 @@ def test_any_chain_of_views(data):
             if base.is_contiguous():
                 places = positions(view, base)
                 fits = is_range(places.flatten().sort().values if kind is dense else places)
-                assert (found is not None) == (fits or (kind is outer and is_range(places.T)))
+                assert found is not None or not (fits or (kind is outer and is_range(places.T)))
+
+
+@pytest.mark.parametrize("kind", [outer, rows])
+def test_any_slice_of_a_matrix_stays_a_factor(kind):
+    torch.manual_seed(0)
+    cuts = [slice(None), slice(2, 7), slice(1, None, 2), slice(3, None, 4)]
+    for base, first, second in itertools.product([numbered(8, 9), numbered(9, 8).T, numbered(2, 8, 9)], cuts, cuts):
+        view = (base if base.ndim == 2 else base[1])[first, second]
+        for each in (view, view.T) if kind is outer else (view,):
+            made = kind(2, each.shape, torch.float64)
+            found = placed(made.term, each, base)
+            assert type(located(found)[0]) is type(made.term)
+            assert_placed(found, made, each, base)
+
+
+def test_an_expanded_axis_is_not_added_up_in_16_bits():
+    base, values = numbered(1, 2), torch.tensor([[[256, 1, 1, 1]]], dtype=torch.bfloat16, device=DEVICE)
+    for term in (Outer(values, torch.ones_like(values[..., :2])), values.mT.expand(1, 4, 2)):
+        assert materialised([placed(term, base.expand(4, 2), base)], (1, 1, 2)).tolist() == [[[259, 259]]]
 
 
 @pytest.mark.parametrize(
@@ -98,12 +118,18 @@ def test_any_chain_of_views(data):
         (numbered(4, 6).T, lambda w: w.T, outer, Outer),
         (numbered(4, 3, 2).mT, lambda w: w[1:3], patches, Block),
         (numbered(4, 6)[:, :3], lambda w: w[1:], outer, Block),
-        (numbered(4, 6).T, lambda w: w.T[1:3], outer, None),
+        (numbered(4, 6).T, lambda w: w.T[1:3], outer, Outer),
+        (numbered(4, 6), lambda w: w[:, :3], outer, Outer),
+        (numbered(4, 6), lambda w: w[1:, :3], rows, Block),
+        (numbered(1, 6), lambda w: w.expand(2, 6), outer, Outer),
+        (numbered(6), lambda w: w.expand(2, 6), outer, Block),
+        (numbered(4, 6), lambda w: w.T.expand(2, 6, 4), dense, torch.Tensor),
+        (numbered(6), lambda w: w.expand(2, 6), rows, None),
+        (numbered(4, 6), lambda w: w[:2, :3], outer, None),  # two tokens outweigh two dense rows
+        (numbered(24), lambda w: w.unfold(0, 6, 2), outer, None),
         (numbered(4, 4), lambda w: w.T, rows, None),
         (numbered(4, 4), lambda w: w.T, scale, None),
-        (numbered(4, 6), lambda w: w[:, :3], outer, None),
         (numbered(4, 6), lambda w: w[::2], dense, None),
-        (numbered(6), lambda w: w.expand(2, 6), outer, None),
         (numbered(1).expand(3, 3), lambda w: w.T, outer, None),
     ],
 )
