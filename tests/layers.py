@@ -47,6 +47,49 @@ def functional(function, input, **shapes):
     return Net(function, **{name: parameter(*shape) for name, shape in shapes.items()}), input
 
 
+def joined(*outputs):
+    return torch.cat([output.flatten() for output in outputs])
+
+
+def spellings(names, *operands):
+    """The sum of each op's results as a function, as a method and, if it has one, as the method that writes."""
+    total = 0
+    for name in names.split():
+        total = total + getattr(torch, name)(*operands) + getattr(operands[0], name)(*operands[1:])
+        if hasattr(torch.Tensor, f"{name}_"):
+            total = total + getattr(operands[0].clone(), f"{name}_")(*operands[1:])
+    return total
+
+
+def products(s, x):
+    square = spellings("matmul mm inner", x[0], s.w) + torch.linalg.matmul(x[0], s.w)
+    return joined(square, spellings("mv", x[0], s.v), spellings("dot", s.v, x[0, 0]), spellings("bmm", x, s.stack))
+
+
+def contractions(s, x):
+    heads = torch.einsum("btd,dhk->bthk", x, s.heads)
+    return torch.einsum(torch.tensordot(heads, s.out), [0, 1, 2], s.w, [3, 2], [0, 3, 1])
+
+
+def pointwise(s, x):
+    scaled = spellings("mul multiply", x, s.gain) + spellings("addcmul", x, x, s.gain)
+    return scaled + spellings("add sub subtract", x, s.bias) + 2 * torch.rsub(x, s.bias)
+
+
+def flat_outputs(layer, x):
+    output, state = layer(x)
+    return joined(output, *(state if isinstance(state, tuple) else [state]))
+
+
+def cells(s, x):
+    h, c = s.lstm(x, s.lstm(x))
+    return s.gru(x, s.tanh(x, s.relu(x, h))) + c
+
+
+def three_bags(layer, x):
+    return layer(x[0], torch.tensor([0, 4, 4], device=x.device))
+
+
 LAYERS = {
     "linear": lambda: (nn.Linear(5, 3), (5,)),
     "linear tokens": lambda: (nn.Linear(5, 3), (7, 5)),
@@ -66,6 +109,33 @@ LAYERS = {
     ),
     "addmm": lambda: functional(lambda s, x: torch.addmm(s.b, x.view(-1, 5), s.w), (7, 5), w=(5, 3), b=(3,)),
     "addmm method": lambda: functional(lambda s, x: s.b.addmm(x[0], s.w, beta=1), (7, 5), w=(5, 3), b=(3,)),
+    "matmul in every spelling": lambda: functional(products, (3, 4), w=(4, 4), v=(4,), stack=(1, 4, 2)),
+    "matmul from the left": lambda: functional(lambda s, x: s.w @ x, (5, 7), w=(3, 5)),
+    "einsum and tensordot": lambda: functional(contractions, (3, 4), heads=(4, 2, 3), out=(2, 3, 4), w=(2, 4)),
+    "scale and shift in every spelling": lambda: functional(pointwise, (3, 4), gain=(4,), bias=(4,)),
+    "scale of channels, and positions": lambda: functional(
+        lambda s, x: s.gain * x + s.positions, (3, 2, 4), gain=(3, 1, 1), positions=(1, 1, 2, 4)
+    ),
+    "LSTM": lambda: (inside(flat_outputs, nn.LSTM(3, 4, batch_first=True)), (3, 3)),
+    "GRU": lambda: (inside(flat_outputs, nn.GRU(3, 4, bias=False, batch_first=True)), (3, 3)),
+    "RNN": lambda: (
+        Net(
+            lambda s, x: s.tanh(s.relu(x[0])[0])[0],
+            relu=nn.RNN(3, 4, nonlinearity="relu", bias=False),
+            tanh=nn.RNN(4, 2, bias=False),
+        ),
+        (3, 3),
+    ),
+    "recurrent cells": lambda: (
+        Net(
+            cells,
+            lstm=nn.LSTMCell(3, 4, bias=False),
+            gru=nn.GRUCell(3, 4, bias=False),
+            tanh=nn.RNNCell(3, 4, bias=False),
+            relu=nn.RNNCell(3, 4, bias=False, nonlinearity="relu"),
+        ),
+        (3,),
+    ),
     "conv1d": lambda: (nn.Conv1d(3, 4, 3, stride=2, padding=2, dilation=2), (3, 11)),
     "conv1d same circular": lambda: (nn.Conv1d(2, 4, 4, padding="same", padding_mode="circular"), (2, 7)),
     "conv2d": lambda: (nn.Conv2d(3, 4, 3, padding=1), (3, 5, 6)),
@@ -151,6 +221,7 @@ LAYERS = {
     "embedding tied": tied,
     "torch.embedding": lambda: functional(lambda s, x: torch.embedding(s.w, x, 1), ids(9), w=(6, 5)),
     "aten.embedding": lambda: functional(lambda s, x: torch.ops.aten.embedding.default(s.w, x, 1), ids(9), w=(6, 5)),
+    "EmbeddingBag": lambda: (inside(three_bags, nn.EmbeddingBag(6, 5, padding_idx=1)), ids(9)),
     "MultiheadAttention": lambda: (
         inside(lambda f, x: f(x, x, x)[0], nn.MultiheadAttention(4, 2, batch_first=True)),
         (3, 4),

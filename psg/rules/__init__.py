@@ -1,5 +1,33 @@
 """The built-in batch rules, one module for each family of ops. Importing a module registers its rules."""
 
-from psg.rules import attention, conv, dropout, embedding, layout, linear, looped, loss, norm, refusals
+from psg.rules import (
+    attention,
+    conv,
+    dropout,
+    embedding,
+    layout,
+    linear,
+    looped,
+    loss,
+    matmul,
+    norm,
+    recurrent,
+    refusals,
+    scale,
+)
 
-__all__ = ["attention", "conv", "dropout", "embedding", "layout", "linear", "looped", "loss", "norm", "refusals"]
+__all__ = [
+    "attention",
+    "conv",
+    "dropout",
+    "embedding",
+    "layout",
+    "linear",
+    "looped",
+    "loss",
+    "matmul",
+    "norm",
+    "recurrent",
+    "refusals",
+    "scale",
+]

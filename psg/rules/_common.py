@@ -1,5 +1,6 @@
 """What the built-in rules share. Like them, it needs only what psg offers to every rule."""
 
+import contextlib
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -29,14 +30,29 @@ def common_weights(in_dims: Dims, *weights: Tensor | None) -> Weights | None:
     return Weights(values, trainable)
 
 
+def is_ordinary(value: Any) -> bool:
+    """Whether it is a dense tensor, and of no subclass that could give an op another meaning."""
+    return type(value) in (Tensor, torch.nn.Parameter) and value.layout is torch.strided and not value.is_nested
+
+
 def batched(info: VmapInfo, dim: int | None, tensor: Tensor) -> Tensor:
     """`tensor` with a batch axis, also if all samples share it."""
     return tensor.expand(info.batch_size, *tensor.shape) if dim is None else tensor
 
 
+def autocast_dtype(tensor: Tensor) -> torch.dtype | None:
+    """The narrow dtype of autocast, if it is on for the tensor's device."""
+    device = "cpu" if tensor.is_cpu else tensor.device.type
+    return torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else None
+
+
 def autocast_input(tensor: Tensor) -> Tensor:
     """The input of a matmul or a convolution as autocast hands it over, which is the form worth saving."""
-    device = "cpu" if tensor.is_cpu else tensor.device.type
-    if torch.is_autocast_enabled(device) and tensor.is_floating_point() and tensor.dtype != torch.float64:
-        return tensor.to(torch.get_autocast_dtype(device))
+    if (dtype := autocast_dtype(tensor)) and tensor.is_floating_point() and tensor.dtype != torch.float64:
+        return tensor.to(dtype)
     return tensor
+
+
+def autocast_off(tensor: Tensor) -> contextlib.AbstractContextManager[Any]:
+    """For a block in which a rule has chosen the dtypes itself."""
+    return torch.autocast(tensor.device.type, enabled=False) if autocast_dtype(tensor) else contextlib.nullcontext()
