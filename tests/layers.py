@@ -67,8 +67,9 @@ def products(s, x):
 
 
 def contractions(s, x):
-    heads = torch.einsum("btd,dhk->bthk", x, s.heads)
-    return torch.einsum(torch.tensordot(heads, s.out), [0, 1, 2], s.w, [3, 2], [0, 3, 1])
+    heads = torch.einsum("btd,dhk->bthk", x, s.heads).to(x.dtype)  # a CPU's autocast leaves tensordot alone
+    mixed = torch.einsum(torch.tensordot(heads, s.out), [0, 1, 2], s.w, [3, 2], [0, 3, 1])
+    return torch.ops.aten.einsum.default("bpt,pd", [mixed, s.w])
 
 
 def pointwise(s, x):

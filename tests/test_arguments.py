@@ -256,7 +256,7 @@ def test_a_result_too_large_is_refused_before_any_work():
 
 def test_explain():
     parts = {"a": nn.Linear(4, 4, bias=False), "b": nn.Linear(4, 4, bias=False), "c": parameter(8)}
-    model = Net(lambda self, x: self.b(self.a(x)) @ self.b.weight, **parts)
+    model = Net(lambda self, x: self.b(self.a(x)) @ self.b.weight.tanh(), **parts)
     explanation = psg.explain(model, (X,), probed)
     assert explanation.routes == {"c": "unused", "a.weight": "rule", "b.weight": "vmap"}
     lines = [line.split() for line in str(explanation).splitlines()]

@@ -100,7 +100,7 @@ def test_cross_entropy_with_class_weights_for_each_sample():
 
 GENERIC = {
     "a derived weight": lambda s, x: F.linear(x, s.w.tanh(), s.w[0]),
-    "a rule and a generic use": lambda s, x: F.linear(x, s.w) @ s.w,
+    "a rule and a generic use": lambda s, x: F.linear(x, s.w) @ s.w.tanh(),
     "a vector weight": lambda s, x: F.linear(x, s.w[0]),
     "a scaled addmm": lambda s, x: torch.addmm(s.w[0], x[0], s.w, alpha=2),
     "a derived kernel": lambda s, x: F.conv1d(x, s.w.view(2, 4, 2)),
@@ -108,9 +108,9 @@ GENERIC = {
     "a derived table": lambda s, x: F.embedding((x > 0).long(), s.w * 2, padding_idx=1),
     "a parameter as the input": lambda s, x: F.linear(s.w, x[0]),
     "parameters in a list": lambda s, x: torch.cat([s.w, x[0], s.w]),
-    "a parameter by keyword": lambda s, x: torch.mul(x, other=s.w),
+    "a parameter by keyword": lambda s, x: torch.atan2(x, other=s.w),
     "the parameter alone": lambda s, x: s.w,
-    "a detached use": lambda s, x: (x @ s.w.detach() + s.w.data) * s.w,
+    "a detached use": lambda s, x: (x @ s.w.detach() + s.w.data) * s.w.tanh(),
 }
 
 
@@ -147,7 +147,7 @@ def test_complex_parameters():
 
 @pytest.mark.parametrize(
     "op",
-    [lambda x, w: F.linear(x, w * 1, w[0]), lambda x, w: F.mse_loss(x @ w, (x @ x).detach()), lambda x, w: x * w],
+    [lambda x, w: F.linear(x, w * 1, w[0]), lambda x, w: F.mse_loss(x @ -w, (x @ x).detach()), lambda x, w: x * -w],
 )
 def test_autocast_on_the_generic_route_gives_the_plain_dtypes(op):
     model, batch, dtypes = Net(lambda self, x: op(x, self.w), w=parameter(4, 4)), (torch.randn(3, 4, 4),), set()

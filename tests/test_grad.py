@@ -141,7 +141,7 @@ def layered():
     def forward(self, ids):
         h = self.norm(self.table(ids))
         h = self.groups(self.conv(h.mT).relu_()).mT
-        h = F.scaled_dot_product_attention(self.inner(h), h, h * self.gain)
+        h = F.scaled_dot_product_attention(self.inner(h), h, h * self.gain.exp())
         return F.linear(h, self.table.weight)
 
     parts = {"table": nn.Embedding(7, 4), "norm": nn.LayerNorm(4), "conv": nn.Conv1d(4, 4, 2), "inner": nn.Linear(4, 4)}

@@ -16,8 +16,8 @@ T = torch.tensor
 
 
 def run(function, routes, size=3):
-    """Checks `function(h, v, i)`: an activation [1, 4, 4], a parameter, and each sample's own permutation [4]."""
-    model = Net(lambda self, x, i: function(self.a(x), self.v, i[0]), a=nn.Linear(4, 4), v=parameter(4, 4)).double()
+    """Checks `function(h, v, i)`: an activation [1, 4, 4], a derived weight, and each sample's own permutation [4]."""
+    model = Net(lambda self, x, i: function(self.a(x), -self.v, i[0]), a=nn.Linear(4, 4), v=parameter(4, 4)).double()
     batch = torch.randn(size, 4, 4, dtype=torch.float64), torch.stack([torch.randperm(4) for _ in range(size)])
     check(model, batch, probed, routes)
 
@@ -73,7 +73,7 @@ def test_the_rest_of_the_model_stays_on_its_rules(name, size):
 @pytest.mark.parametrize("owner", [torch, torch.Tensor])
 @pytest.mark.parametrize("name", ["max", "min", "median", "nanmedian"])
 def test_ties_share_the_gradient(owner, name):
-    model = Net(lambda self, x: getattr(owner, name)(x + self.shift), shift=nn.Parameter(torch.zeros(5))).double()
+    model = Net(lambda self, x: getattr(owner, name)(x + self.shift.sin()), shift=nn.Parameter(torch.zeros(5))).double()
     check(model, (T([[1, 1, 0, 0, 1], [2, 2, 2, 2, 2.0]]).double(),), probed, "vmap")
 
 

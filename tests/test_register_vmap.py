@@ -87,7 +87,7 @@ def test_a_rule_for_a_custom_operator():
 
     triple.register_autograd(lambda ctx, grad: 3 * grad)
     psg.register_vmap(triple)(lambda info, in_dims, x: (3 * x, 0))
-    check(*projection(lambda self, x: triple(x @ self.w)), probed, "vmap")
+    check(*projection(lambda self, x: triple(x @ self.w)), probed, "rule")
 
 
 def test_a_rule_that_cuts_the_graph_is_not_trusted():

@@ -158,7 +158,7 @@ def _plain_einsum(left: Tensor, right: Tensor, equation: str) -> Tensor:
 
 
 @register_default(torch.einsum, needs_weight=True)
-@register_default(torch.ops.aten.einsum, needs_weight=True)  # which the form with lists of axes ends in
+@register_default(torch.ops.aten.einsum, needs_weight=True)  # as exported models call it
 def einsum(info: VmapInfo, in_dims: Dims, equation: Any = None, *operands: Any, **options: Any) -> Any:
     if not isinstance(equation, str) or any(value is not None for value in options.values()):
         return NotImplemented
