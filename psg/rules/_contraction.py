@@ -74,7 +74,7 @@ def _order(labels: Labels, wanted: Labels) -> tuple[int, ...] | None:
     return None if labels == wanted else tuple(map(labels.index, wanted))
 
 
-def _permuted(tensor: Tensor, order: Sequence[int] | None) -> Tensor:
+def _permuted(tensor: Tensor, order: tuple[int, ...] | None) -> Tensor:
     return tensor if order is None else tensor.permute(order)
 
 

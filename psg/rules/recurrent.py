@@ -28,6 +28,7 @@ from psg.transforms.registry import VmapInfo, register_default
 from psg.transforms.weights import attach_factors
 
 _NAMES = ("w_ih", "w_hh", "b_ih", "b_hh", "w_hr")
+_KINDS: dict[str, type[Sweep]] = {"lstm": Lstm, "gru": Gru, "rnn_tanh": Tanh, "rnn_relu": Relu}
 
 
 class _Options(NamedTuple):
@@ -92,7 +93,7 @@ def _states(info: VmapInfo, dims: Any, hx: Any, kind: type[Sweep]) -> list[Tenso
 
 
 def _by_sample(tensor: Tensor) -> Tensor:
-    """[B, ..., d] from [..., B, d]. It is a copy, which the model may view and overwrite as it could the op's result."""
+    """[B, ..., d] from [..., B, d]. A copy, which the model may view and overwrite as it could the op's result."""
     return tensor.movedim(-2, 0).clone(memory_format=torch.contiguous_format)
 
 
@@ -276,6 +277,6 @@ def _step(kind: type[Sweep], x: Tensor, states: list[Tensor], weights: Weights) 
     return [o.sigmoid() * c.tanh(), c]
 
 
-for _name, _kind in {"lstm": Lstm, "gru": Gru, "rnn_tanh": Tanh, "rnn_relu": Relu}.items():
+for _name, _kind in _KINDS.items():
     _register_layer(getattr(torch, _name), _kind)
     _register_cell(getattr(torch, f"{_name}_cell"), _kind)
