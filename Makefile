@@ -5,7 +5,7 @@ BIN = $(VENV)/bin
 # Keeps freed memory in the process. Otherwise page faults, not the contenders, decide the timings on a CPU.
 ALLOCATOR ?= glibc.malloc.mmap_max=0:glibc.malloc.trim_threshold=20000000000
 
-.PHONY: demo test sweep-ops lint bench selftest
+.PHONY: demo test sweep-ops sweep-models lint bench selftest
 
 demo: $(VENV)/.demo
 	$(BIN)/python examples/demo.py
@@ -15,6 +15,9 @@ test: $(VENV)/.dev
 
 sweep-ops: $(VENV)/.dev
 	OMP_NUM_THREADS=1 $(BIN)/python -m tests.op_db $(ARGS)
+
+sweep-models: $(VENV)/.dev
+	OMP_NUM_THREADS=1 $(BIN)/python -m tests.zoo $(ARGS)
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .
