@@ -5,7 +5,7 @@ BIN = $(VENV)/bin
 # Keeps freed memory in the process. Otherwise page faults, not the contenders, decide the timings on a CPU.
 ALLOCATOR ?= glibc.malloc.mmap_max=0:glibc.malloc.trim_threshold=20000000000
 
-.PHONY: demo test sweep-ops sweep-models lint bench selftest
+.PHONY: demo test sweep-ops sweep-models lint bench bench-cases selftest
 
 demo: $(VENV)/.demo
 	$(BIN)/python examples/demo.py
@@ -26,6 +26,9 @@ lint: $(VENV)/.dev
 
 bench: $(VENV)/.dev
 	GLIBC_TUNABLES=$(ALLOCATOR) $(BIN)/python -m pytest -q bench $(ARGS)
+
+bench-cases: $(VENV)/.dev
+	GLIBC_TUNABLES=$(ALLOCATOR) $(BIN)/python -m tests.cases.speed $(ARGS)
 
 selftest: $(VENV)/.triton
 	$(BIN)/python -m psg selftest

@@ -67,14 +67,14 @@ def _environment(config: Config) -> Record:
     return {
         "config": config.path.name,
         "device": config.device,
-        "processor": torch.cuda.get_device_name() if config.device == "cuda" else _cpu_name(),
+        "processor": torch.cuda.get_device_name() if config.device == "cuda" else cpu_name(),
         "threads": torch.get_num_threads(),
         "glibc_tunables": os.environ.get("GLIBC_TUNABLES") or None,
         "versions": versions,
     }
 
 
-def _cpu_name() -> str:
+def cpu_name() -> str:
     info = Path("/proc/cpuinfo")
     names = re.findall(r"model name\s*: (.*)", info.read_text()) if info.exists() else []
     return names[0] if names else platform.processor() or platform.machine()
@@ -90,7 +90,7 @@ def _time_section(records: list[Record]) -> str:
         milliseconds = f"{1000 * plain['median_seconds']:.1f}"
         rows.append([record["workload"], record["spec"]["batch_size"], rounds, milliseconds, *cells])
     caption = f"Time for {_job(records)} over a plain forward and backward pass: median (quartiles) of the rounds."
-    return _table(caption, ["workload", "batch", "rounds", "plain, ms", *names], rows)
+    return markdown_table(caption, ["workload", "batch", "rounds", "plain, ms", *names], rows)
 
 
 def _time_cell(figures: Record | None, rounds: int) -> str:
@@ -122,7 +122,7 @@ def _clipped_memory_section(records: list[Record]) -> str:
                 [record["workload"], *(f"{size / MIB:.1f}" for size in sizes), f"{sizes[2] / max(1, sizes[1]):.2f}"]
             )
     header = ["workload", "all gradients", "plain peak", "psg peak", "psg peak / plain peak"]
-    return _table("Peak memory in MiB, beyond the model and the batch.", header, rows) if rows else ""
+    return markdown_table("Peak memory in MiB, beyond the model and the batch.", header, rows) if rows else ""
 
 
 def _memory_section(records: list[Record]) -> str:
@@ -140,7 +140,7 @@ def _memory_section(records: list[Record]) -> str:
         f"Peak memory in MiB, beyond the model and the batch. The last column's target is at most {MEMORY_TARGET}."
     )
     header = ["workload", "plain peak", "result", "psg peak", "(psg peak - plain peak) / result"]
-    return _table(caption, header, rows) if rows else ""
+    return markdown_table(caption, header, rows) if rows else ""
 
 
 def _footer(record: Record) -> str:
@@ -153,7 +153,7 @@ def _footer(record: Record) -> str:
     )
 
 
-def _table(caption: str, header: list[str], rows: list[list[Any]]) -> str:
+def markdown_table(caption: str, header: list[str], rows: list[list[Any]]) -> str:
     cells = [header, *([str(cell) for cell in row] for row in rows)]
     widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
     cells.insert(1, ["-" * width for width in widths])
