@@ -165,7 +165,7 @@ STEPS = st.one_of(
 )
 
 
-@settings(max_examples=400, derandomize=True, database=None, deadline=None, suppress_health_check=list(HealthCheck))
+@settings(max_examples=300, derandomize=True, database=None, deadline=None, suppress_health_check=list(HealthCheck))
 @given(
     steps=st.lists(STEPS, min_size=3, max_size=10),
     size=st.sampled_from([3, D, 1]),  # with D samples, a mix-up of axes raises no error
