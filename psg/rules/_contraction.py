@@ -7,36 +7,38 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
-from psg.factors import Outer, Patches
+from psg.factors import Outer
+from psg.factors._block import within
 from psg.transforms.weights import attach_factors
 
 Labels = tuple[Hashable, ...]
+_MOST_MATRICES = 256  # of a stack, each of which costs a factor and a kernel launch
 
 
 class Equation(NamedTuple):
     left: Labels
     right: Labels
     output: Labels
-    contiguous: bool = True  # or else the output lies in memory as einsum's does: the left operand's axes first
+    contiguous: bool = True  # or else the output lies in memory as einsum's does: common axes, left ones, right ones
 
 
 class Plan(NamedTuple):
-    """How to get to and from [B * T, K] @ [K, F]. The axes of the activation and of the output count B."""
+    """How to get to and from G products [B * T, K] @ [K, F]. The axes of the activation and of the output count B."""
 
     summed: tuple[int, ...]  # the activation's axes that are added up beforehand
     input_order: tuple[int, ...] | None  # None stands for no change, here and below
     weight_order: tuple[int, ...] | None
-    sizes: tuple[int, int, int]  # T, K and F
-    product_shape: tuple[int, ...]  # T and F taken apart
-    memory_order: tuple[int, ...] | None
+    sizes: tuple[int, int, int, int]  # T, G, K and F
+    product_shape: tuple[int, ...]  # T, G and F taken apart
+    memory_order: tuple[int, ...] | None  # None if the product's own memory serves
     output_order: tuple[int, ...] | None
-    is_matrix: bool  # the weight is [K, F] or, if `transposed`, [F, K], with either side perhaps in several axes
-    transposed: bool
+    matrices: int  # the weight is a stack of so many, with a factor each. With 0 its gradient is dense.
+    transposed: bool  # K is their second side
 
 
 @functools.lru_cache(maxsize=1024)
 def plan_of(equation: Equation, weight_first: bool, x_shape: tuple[int, ...], w_shape: tuple[int, ...]) -> Plan | None:
-    """The plan for one sample's shapes. None if they do not fit, or if the product is no single matrix product."""
+    """The plan for one sample's shapes. None if they do not fit, or if the product is no matrix product."""
     x_labels, w_labels = equation[1::-1] if weight_first else equation[:2]
     x_sizes, w_sizes = dict(zip(x_labels, x_shape, strict=False)), dict(zip(w_labels, w_shape, strict=False))
     output = equation.output
@@ -46,28 +48,49 @@ def plan_of(equation: Equation, weight_first: bool, x_shape: tuple[int, ...], w_
         return None
     # An axis of size 1 only broadcasts, so it belongs to neither side of the matrix.
     long = [label for label in w_labels if w_sizes[label] > 1]
+    groups = [label for label in long if label in output and x_sizes.get(label) == w_sizes[label]]
     inner = [label for label in long if label not in output and x_sizes.get(label) == w_sizes[label]]
     free = [label for label in long if label in output and x_sizes.get(label, 1) == 1]
-    if len(inner) + len(free) < len(long):
+    if len(groups) + len(inner) + len(free) < len(long) or (groups and not inner):
         return None
-    tokens = [label for label in output if label not in free]
-    kept = [label for label in (*tokens, *inner) if label in x_sizes]
+    tokens = [label for label in output if label not in long]
+    kept = [label for label in (*tokens, *groups, *inner) if label in x_sizes]
     others = [label for label in x_labels if label not in kept]
-    token_shape, free_shape = [x_sizes.get(label, 1) for label in tokens], [w_sizes[label] for label in free]
+    sizes = {label: x_sizes.get(label, 1) for label in tokens} | {label: w_sizes[label] for label in long}
     memory: Sequence[Hashable] = output
     if not equation.contiguous:
-        memory = sorted(output, key=lambda label: (label in free) != weight_first)
+        memory = sorted(output, key=lambda label: (label not in groups, (label in free) != weight_first))
+
+    def count(labels: Sequence[Hashable]) -> int:
+        return math.prod(sizes[label] for label in labels)
+
+    stack, transposed = _stack(long, groups, inner, free)
+    matrices = 0 if stack is None else count(stack)
+    # A vector's gradient is no larger than its factor.
+    if len(w_shape) < 2 or matrices > _MOST_MATRICES or matrices * matrices > count(long):
+        matrices = 0
+    product = (None, *tokens, *groups, *free)
     return Plan(
         summed=tuple(x_labels.index(label) + 1 for label in others if x_sizes[label] > 1),
         input_order=_order((None, *x_labels), (None, *kept, *others)),
-        weight_order=_order(w_labels, (*inner, *free, *(label for label in w_labels if label not in long))),
-        sizes=(math.prod(token_shape), math.prod(w_sizes[label] for label in inner), math.prod(free_shape)),
-        product_shape=(*token_shape, *free_shape),
-        memory_order=_order((None, *tokens, *free), (None, *memory)),
+        weight_order=_order(w_labels, (*groups, *inner, *free, *(label for label in w_labels if label not in long))),
+        sizes=(count(tokens), count(groups), count(inner), count(free)),
+        product_shape=tuple(sizes[label] for label in product[1:]),
+        memory_order=_order(product, (None, *memory)) or (tuple(range(len(product))) if groups else None),
         output_order=_order((None, *memory), (None, *output)),
-        is_matrix=long in (inner + free, free + inner),
-        transposed=long != inner + free,
+        matrices=matrices,
+        transposed=transposed,
     )
+
+
+def _stack(
+    axes: list[Hashable], groups: list[Hashable], inner: list[Hashable], free: list[Hashable]
+) -> tuple[list[Hashable] | None, bool]:
+    """The leading `axes` of a weight that is a stack of matrices, and whether `inner` is their second side."""
+    if axes in (groups + inner + free, groups + free + inner):
+        return groups, axes != groups + inner + free
+    lead = axes[: axes.index(inner[0])]
+    return (lead if not groups and axes == lead + inner + free[len(lead) :] else None), False
 
 
 def _order(labels: Labels, wanted: Labels) -> tuple[int, ...] | None:
@@ -80,35 +103,42 @@ def _permuted(tensor: Tensor, order: tuple[int, ...] | None) -> Tensor:
 
 def contract(plan: Plan, x: Tensor, value: Tensor, weight: Tensor) -> Tensor:
     """The product of `x` [B, ...] with `value`, the shared value of `weight` in the dtype of `x`."""
-    size, (tokens, inner, free), shape = len(x), plan.sizes, value.shape
+    size, (tokens, groups, inner, free), shape = x.shape[0], plan.sizes, value.shape
     x = x.sum(plan.summed, keepdim=True) if plan.summed else x
-    x = _permuted(x, plan.input_order).reshape(size * tokens, inner)
+    x, value = _permuted(x, plan.input_order), _permuted(value, plan.weight_order)
+    if groups == 1:
+        x = x.reshape(size * tokens, inner)
+        output = x.mm(value.reshape(inner, free))
+    else:
+        x = x.reshape(size * tokens, groups, inner)
+        output = x.transpose(0, 1).bmm(value.reshape(groups, inner, free)).transpose(0, 1)
 
-    def factors(grad: Tensor, x: Tensor) -> tuple[Any]:
-        return (_factor(plan, x.view(size, tokens, inner), grad.reshape(size, tokens, free), shape),)
+    def factors(grad: Tensor, x: Tensor) -> list[Any]:
+        if plan.matrices == 1:
+            return [_outer(plan, x.view(size, tokens, inner), grad.reshape(size, tokens, free), 0, shape)]
+        x, grad = x.view(size, tokens, groups, inner), grad.reshape(size, tokens, plan.matrices or groups, -1)
+        if not plan.matrices:
+            return [_dense(plan, x, grad, shape)]
+        pairs = zip(x.expand(-1, -1, plan.matrices, -1).unbind(2), grad.unbind(2), strict=True)
+        return [_outer(plan, *pair, place, shape) for place, pair in enumerate(pairs)]
 
-    output = attach_factors(x @ _permuted(value, plan.weight_order).reshape(inner, free), (weight,), factors, x)
-    output = output.view(size, *plan.product_shape)
+    output = attach_factors(output, (weight,) * (plan.matrices or 1), factors, x).view(size, *plan.product_shape)
     if plan.memory_order:
         output = output.permute(plan.memory_order).contiguous()
     return _permuted(output, plan.output_order)
 
 
-def _factor(plan: Plan, x: Tensor, grad: Tensor, shape: tuple[int, ...]) -> Any:
-    """The gradients of a weight of `shape`, from `x` [B, T, K] and `grad` [B, T, F]."""
+def _outer(plan: Plan, x: Tensor, grad: Tensor, place: int, shape: tuple[int, ...]) -> Any:
+    """The factor of the matrix at `place` in a weight of `shape`, from `x` [B, T, K] and `grad` [B, T, F]."""
     left, right = (grad, x) if plan.transposed else (x, grad)
-    if plan.is_matrix and 1 < len(shape) <= 5:
-        if shape[0] != left.shape[2] and 1 in (left.shape[2], right.shape[2]):
-            left, right = right, left  # a vector is as good a row as a column
-        if shape[0] == left.shape[2] and len(shape) == 2:
-            return Outer(left, right)
-        if shape[0] == left.shape[2]:
-            # As for a convolution whose kernel covers its whole input.
-            ones, zeros = [1] * len(kernel := shape[2:]), [0] * len(kernel)
-            left, right = left.unflatten(2, (-1, *ones)), right.unflatten(2, shape[1:])
-            return Patches(left, right, kernel, stride=kernel, padding=zeros, dilation=ones)
-    if plan.is_matrix:
-        return (left.mT @ right).view(len(x), *shape)
+    rows, columns = left.shape[2], right.shape[2]
+    if shape == (columns, rows) and 1 in shape:
+        left, right = right, left  # a vector is as good a row as a column
+    return within(Outer(left, right), place * rows * columns, shape)
+
+
+def _dense(plan: Plan, x: Tensor, grad: Tensor, shape: tuple[int, ...]) -> Tensor:
+    """The gradients of a weight of `shape`, from `x` [B, T, G, K] and `grad` [B, T, G, F]."""
     order = plan.weight_order or range(len(shape))
-    dense = (x.mT @ grad).view(len(x), *(shape[axis] for axis in order))
+    dense = (x.permute(0, 2, 3, 1) @ grad.transpose(1, 2)).reshape(x.shape[0], *(shape[axis] for axis in order))
     return dense.movedim(tuple(range(1, dense.ndim)), tuple(axis + 1 for axis in order))

@@ -59,6 +59,8 @@ def _register_layer(op: Callable[..., Any], kind: type[Sweep]) -> None:
         draws = settings.train and settings.dropout and settings.num_layers > 1
         if weights is None or states is None or (draws and info.randomness != "different"):
             return NotImplemented
+        if draws and info.batch_size == 1 and not x.is_cpu:
+            return NotImplemented  # a loss that seeds the generator expects cuDNN's own masks
         if x.ndim != 4 - packed or not x.numel() or any(state.ndim != 4 for state in states):
             return NotImplemented
         if packed:
@@ -87,7 +89,7 @@ def _states(info: VmapInfo, dims: Any, hx: Any, kind: type[Sweep]) -> list[Tenso
         hx, dims = [hx], [dims]
     elif not isinstance(hx, list | tuple) or len(hx) != 2:
         return None
-    if not all(map(is_ordinary, hx)):
+    if not all(is_ordinary(state) and state.is_floating_point() for state in hx):
         return None
     return [batched(info, dim, state) for dim, state in zip(dims, hx, strict=True)]
 

@@ -3,6 +3,7 @@
 These are hand-written norms, layer scales, biases and position embeddings.
 """
 
+import functools
 import math
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -74,10 +75,12 @@ def _in_place(
         return NotImplemented
     for at in places:
         value = arguments[at]
-        arguments[at] = attach_factors(
-            value.expand_as(target), (operands[at],), lambda grad, value: (_factor(grad, None, value),), value
-        )
+        arguments[at] = attach_factors(value.expand_as(target), (operands[at],), functools.partial(_summed, value))
     return op(target, *arguments[1:], **options), 0
+
+
+def _summed(weight: Tensor, grad: Tensor) -> tuple[Any]:
+    return (_factor(grad, None, weight),)
 
 
 def _scaled(grad: Tensor, number: float) -> Tensor:
@@ -95,7 +98,7 @@ def _factor(grad: Tensor, partner: Tensor | None, weight: Tensor) -> Any:
         layout = (size, math.prod(shape[1 : long[0]]), weight.numel(), math.prod(shape[long[-1] + 1 :]))
         if partner is None and weight.ndim == 1:
             return ChannelSum(grad)
-        if partner is not None and partner.shape == shape and partner.is_floating_point():
+        if partner is not None and partner.numel() == grad.numel() and partner.is_floating_point():
             ones = grad.new_ones((), dtype=torch.promote_types(grad.dtype, torch.float32)).expand(*layout[:2], 1)
             return normalized(grad.reshape(layout), partner.reshape(layout), None, ones, weight.shape)[0]
     grad = grad if partner is None else grad * partner
