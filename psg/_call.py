@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from psg import _loss
 from psg._batch import Batch
 from psg._errors import PsgTypeError, PsgValueError
+from psg._replicas import without_collectives
 from psg._sharding import refuse_sharded
 from psg.transforms import torch_internals
 from psg.transforms.job import Job, Sink
@@ -36,7 +37,8 @@ def prepare(model: nn.Module, batch: Any, loss_fn: _loss.LossFn | None, chunk_si
         raise PsgValueError(f"the model ({type(model).__name__}) has no trainable parameters: none has requires_grad")
     samples = Batch(batch)
     device = _common_device(parameters, samples.tensors)
-    return Job(model, modules, parameters, device, samples, _loss.resolve(model, batch, loss_fn), chunk_size)
+    loss = without_collectives(_loss.resolve(model, batch, loss_fn), modules.values())
+    return Job(model, modules, parameters, device, samples, loss, chunk_size)
 
 
 def checked_chunk_size(chunk_size: Any) -> int | None:

@@ -2,6 +2,7 @@
 
 import contextlib
 import random
+import warnings
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -82,9 +83,6 @@ class Reference:
     @contextlib.contextmanager
     def _fresh(self) -> Iterator[None]:
         self.reset()
-        for module in self.job.modules.values():
-            if isinstance(module, nn.parallel.DistributedDataParallel):
-                vars(module)["forward"] = module.module  # its own would talk to the other ranks; a reset undoes this
         # Nothing is compiled unless the compiler is loaded, and loading it takes seconds.
         loaded = torch_internals.compiler_loaded()
         with torch.compiler.set_stance("force_eager") if loaded else contextlib.nullcontext():
@@ -108,7 +106,12 @@ class Reference:
             note()
             running.pop()
 
-        with register_module_forward_pre_hook(before), register_module_forward_hook(after, always_call=True):
+        with (
+            register_module_forward_pre_hook(before),
+            register_module_forward_hook(after, always_call=True),
+            warnings.catch_warnings(),
+        ):
+            warnings.filterwarnings("ignore", r"Using `torch\.compile\(module\)` when there are global hooks")
             yield
         note()
 

@@ -12,7 +12,7 @@ from torch.distributed.tensor.parallel import ColwiseParallel, parallelize_modul
 from torch.utils.checkpoint import checkpoint
 
 import psg
-from tests.oracle import Net
+from tests.oracle import Net, check, probed
 
 BATCH = torch.ones(4, 4), torch.arange(4) % 3
 REMEDY = ".*sharded parameters.*whole copy of the model on each rank"
@@ -82,3 +82,18 @@ def test_verify_reduces_nothing_under_ddp(mesh):
     assert (reduced, [p.grad for p in model.parameters()]) == ([], [None] * 6)
     model(BATCH[0]).sum().backward()
     assert len(reduced) == 1
+
+
+@pytest.mark.parametrize("options", [{}, {"find_unused_parameters": True}])
+def test_ddp_broadcasts_nothing(mesh, options, monkeypatch):
+    model = nn.parallel.DistributedDataParallel(mlp().append(nn.BatchNorm1d(3).eval()), **options)
+    broadcasts = []
+    monkeypatch.setattr(dist, "_broadcast_coalesced", lambda *args: broadcasts.append(args))
+    found = psg.per_sample_grads(model, BATCH[:1], probed, chunk_size=2)
+    assert psg.verify(model, BATCH)
+    with pytest.raises(RuntimeError, match="shapes"):
+        psg.per_sample_grads(model, (torch.ones(4, 5),), probed)
+    assert broadcasts == []
+    torch.testing.assert_close(list(found.values()), list(check(model.module, BATCH[:1], probed).values()))
+    model(BATCH[0]).sum().backward()
+    assert len(broadcasts) == 1

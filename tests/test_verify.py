@@ -255,3 +255,10 @@ def test_bad_input():
         psg.verify(model.eval(), (x[:0], y[:0]))
     with pytest.raises(psg.PsgError, match="backend"):
         psg.verify(model, (x, y), backend="fast")
+
+
+@pytest.mark.filterwarnings("error:Using `torch.compile")
+def test_a_compiled_model():
+    model = torch.compile(around(lambda m, h: m.drop(h), drop=nn.Dropout()), backend="eager")
+    assert "switched off in module '_orig_mod.drop' (Dropout)" in str(report := psg.verify(model, batch()))
+    assert report, report
