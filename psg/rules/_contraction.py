@@ -58,7 +58,7 @@ def plan_of(equation: Equation, weight_first: bool, x_shape: tuple[int, ...], w_
     others = [label for label in x_labels if label not in kept]
     sizes = {label: x_sizes.get(label, 1) for label in tokens} | {label: w_sizes[label] for label in long}
     memory: Sequence[Hashable] = output
-    if not equation.contiguous:
+    if inner and not equation.contiguous:
         memory = sorted(output, key=lambda label: (label not in groups, (label in free) != weight_first))
 
     def count(labels: Sequence[Hashable]) -> int:

@@ -82,7 +82,7 @@ def embedding_bag(
     scales = None if per_sample_weights is None else batched(info, in_dims[8], per_sample_weights)
     if (sparse and mode == "max") or (scales is not None and (mode != "sum" or scales.shape != ids.shape)):
         return NotImplemented
-    if table.ndim != 2 or not ids.numel() or ids.dtype not in (torch.int32, torch.int64):
+    if not is_ordinary(table) or table.ndim != 2 or not ids.numel() or ids.dtype not in (torch.int32, torch.int64):
         return NotImplemented
     starts = _bag_starts(ids, None if offsets is None else batched(info, in_dims[2], offsets), include_last_offset)
     if starts is None:

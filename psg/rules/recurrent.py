@@ -54,7 +54,7 @@ def _register_layer(op: Callable[..., Any], kind: type[Sweep]) -> None:
         packed = isinstance(args[3], list | tuple)
         hx, params, *options = args[1 + packed : 8 + packed]
         settings, x = _Options(*options), batched(info, in_dims[0], args[0])
-        weights = common_weights(in_dims[2 + packed], *params)
+        weights = _weights(in_dims[2 + packed], *params)
         states = _states(info, in_dims[1 + packed], hx, kind)
         draws = settings.train and settings.dropout and settings.num_layers > 1
         if weights is None or states is None or (draws and info.randomness != "different"):
@@ -81,6 +81,11 @@ def _register_layer(op: Callable[..., Any], kind: type[Sweep]) -> None:
         output = _by_sample(found[0].unflatten(0, x.shape[1:-1]))
         finals = [_by_sample(state.unflatten(1, (sizes[0], -1))) for state in found[1:]]
         return (output.transpose(1, 2) if not packed and args[8] else output, *finals), 0
+
+
+def _weights(dims: Dims, *weights: Tensor | None) -> Weights | None:
+    ordinary = all(weight is None or (is_ordinary(weight) and weight.is_floating_point()) for weight in weights)
+    return common_weights(dims, *weights) if ordinary else None
 
 
 def _states(info: VmapInfo, dims: Any, hx: Any, kind: type[Sweep]) -> list[Tensor] | None:
@@ -244,7 +249,7 @@ def _register_cell(op: Callable[..., Any], kind: type[Sweep]) -> None:
         b_ih: Tensor | None = None,
         b_hh: Tensor | None = None,
     ) -> Any:
-        weights, states = common_weights(in_dims[2:], w_ih, w_hh, b_ih, b_hh), _states(info, in_dims[1], hx, kind)
+        weights, states = _weights(in_dims[2:], w_ih, w_hh, b_ih, b_hh), _states(info, in_dims[1], hx, kind)
         if weights is None or states is None or not is_ordinary(input):
             return NotImplemented
         x, (w_ih, w_hh, b_ih, b_hh) = batched(info, in_dims[0], input), weights.values

@@ -6,6 +6,7 @@ import torch.nn.functional as F
 from torch import nn
 
 import psg
+from psg.factors._placement import placed
 from psg.rules.experts import grouped_mm
 from psg.transforms.registry import RULES, Rule
 from tests.oracle import Net, assert_equal, loop, loop64, probed
@@ -47,6 +48,12 @@ def test_both_forms(transposed, rows):
     assert_equal(singly(model, batch, probed), {name: grad[:1] for name, grad in expected.items()})
     assert set(psg.explain(model, batch, probed).routes.values()) == {"rule"}
     assert [type(term.term) for term in terms_of(model, batch)["w"]] == [psg.factors.Outer] * 3
+
+
+def test_the_factors_of_a_transposed_stack_have_a_place_in_its_base():
+    model, _, batch = experts(transposed=True)
+    terms = [placed(term, model.w, model.w.mT) for term in terms_of(model, batch)["w"]]
+    assert [(term.start, term.term.shape) for term in terms] == [(32 * expert, (1, 4, 8)) for expert in (0, 2, 3)]
 
 
 @pytest.mark.parametrize("method", METHODS)
