@@ -15,7 +15,7 @@ from torch import Tensor
 from torch.nn.utils.rnn import PackedSequence
 
 from psg._errors import PsgTypeError, PsgValueError
-from psg._unread import Unread
+from psg.transforms.unread import Unread
 
 # Builds a sample, given a function that cuts one per-sample value, which it gets with its path.
 _Builder = Callable[[Callable[[Any, str], Any]], Any]
@@ -166,4 +166,7 @@ class Batch:
             part = tensor[rows.start : rows.stop].clone() if isinstance(rows, range) else tensor[list(rows)]
             return wrap(part.unsqueeze(1))
 
-        return self._sample(cut, lambda value, path: Unread(type(value), path, stop))
+        def unread(value: Any, path: str) -> Unread:
+            return Unread(type(value), path, stop, lambda: [copy.copy(value[row : row + 1]) for row in rows])
+
+        return self._sample(cut, unread)

@@ -1,5 +1,6 @@
 """What the public functions share: the checks on their arguments, and the run."""
 
+import re
 import warnings
 import weakref
 from collections.abc import Mapping
@@ -38,7 +39,7 @@ def prepare(model: nn.Module, batch: Any, loss_fn: _loss.LossFn | None, chunk_si
     samples = Batch(batch)
     device = _common_device(parameters, samples.tensors)
     loss = without_collectives(_loss.resolve(model, batch, loss_fn), modules.values())
-    return Job(model, modules, parameters, device, samples, loss, chunk_size)
+    return Job(model, modules, parameters, device, samples, loss, chunk_size, _loss.key(loss_fn))
 
 
 def checked_chunk_size(chunk_size: Any) -> int | None:
@@ -91,14 +92,18 @@ def run(job: Job, sink: Sink) -> None:
             "computed under no_grad?"
         )
     for reason in ladder.loops:
-        _warn_once(job.model, reason)
+        _warn_once(job.model, "this model", reason)
+    for part, reason in ladder.parts.items():
+        _warn_once(job.model, part, reason)
     ladder.advance_state()
 
 
-def _warn_once(model: nn.Module, reason: str) -> None:
+def _warn_once(model: nn.Module, part: str, reason: str) -> None:
     if id(model) not in _warned:
         _warned[id(model)] = set()
         weakref.finalize(model, _warned.pop, id(model))
-    if reason not in _warned[id(model)]:
-        _warned[id(model)].add(reason)
-        warnings.warn(f"psg runs this model one sample at a time, which is exact but slow: {reason}.", stacklevel=4)
+    message = f"psg runs {part} one sample at a time, which is exact but slow: {reason}."
+    # Numbered layers of one kind, which share their reason, share one warning.
+    if (kind := re.sub(r"\d+", "", message)) not in _warned[id(model)]:
+        _warned[id(model)].add(kind)
+        warnings.warn(message, stacklevel=4)

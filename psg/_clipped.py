@@ -14,9 +14,12 @@ from psg._loss import LossFn
 from psg.factors import _parts
 from psg.factors._backend import Backend
 from psg.transforms.job import Job
+from psg.transforms.signals import Stop
 from psg_kernels._blocks import wide
 
 _Totals = dict[tuple[str, ...], Tensor]  # [L, *shape] for each part's names
+
+_REPEAT_TOLERANCE = {4: 1e-5, 8: 1e-11}  # by the bytes of a norm
 
 
 @dataclass(frozen=True, eq=False)
@@ -75,17 +78,41 @@ class _Clipper(Measurer):
 
     def begin(self, rows: Sequence[int]) -> None:
         super().begin(rows)
+        self.eager = self._clipping.per_layer
+        self._measuring = False  # in the first of two rounds
+        self._weights: Tensor | None = None  # from that round
         self._waiting: list[_parts.Part] = []  # for the whole gradient's norm
         self._pass_totals: _Totals = {}  # from the backward pass, which may yet fail
         self._pass_squares = [self.zeros(len(rows), 1)]
 
+    def measure_first(self) -> bool:
+        self.eager, self._measuring = True, not self._clipping.per_layer
+        return self._measuring
+
+    def again(self) -> None:
+        with self.reducing():
+            self._take_the_rest()
+            self._weights = self._clipping.weights(_parts.sum_of(self._pass_squares), (), self.dtype)
+        super().begin(self._rows)
+        self._measuring, self._pass_squares = False, self._pass_squares[:1]
+
     def _take_part(self, part: _parts.Part) -> None:
         if self._clipping.per_layer:
             self._clip([part], self._pass_totals)
+        elif self._measuring or self._weights is not None:
+            _parts.remove_doubt([part], part.squares, self._weights, self.backend)
+            self._pass_squares.append(part.squares)
+            if self._weights is not None:
+                self._add([part], self._weights, self._pass_totals)
         else:
             self._waiting.append(part)
 
     def _commit(self, losses: Tensor) -> None:
+        if self._weights is not None:
+            # The bound holds for the gradients that were added only if they are the ones that were measured.
+            weights = self._clipping.weights(_parts.sum_of(self._pass_squares), (), self.dtype)
+            if not torch.allclose(weights, self._weights, rtol=_REPEAT_TOLERANCE[self.dtype.itemsize], atol=0):
+                raise Stop("a second backward pass gives other gradients", retry=True)
         self._retire({*self._pass_totals, *(part.names for part in self._waiting)})
         if self._waiting:
             self._clip(self._waiting, self._totals)
@@ -107,6 +134,9 @@ class _Clipper(Measurer):
         if _parts.remove_doubt(parts, squares, weights, self.backend):
             squares, weights = weigh()
         self._pass_squares.append(squares)
+        self._add(parts, weights, totals)
+
+    def _add(self, parts: list[_parts.Part], weights: Tensor, totals: _Totals) -> None:
         while parts:
             part = parts.pop()
             if not (accumulate := part.names in totals):

@@ -2,7 +2,7 @@
 
 import contextlib
 import functools
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
@@ -73,11 +73,16 @@ class Collector(FactorSink):
         for name in list(self._open):
             self._close(name)
 
+    @contextlib.contextmanager
+    def reducing(self) -> Iterator[None]:
+        # The torch kernels each ask for full precision, which is quicker where it holds already.
+        precision = full_precision if self.backend.name == "torch" else contextlib.nullcontext()
+        with torch.no_grad(), torch_internals.autocast_disabled(), precision:
+            yield
+
     def end(self, losses: Tensor) -> None:
         try:
-            # The torch kernels each ask for full precision, which is quicker where it holds already.
-            precision = full_precision if self.backend.name == "torch" else contextlib.nullcontext()
-            with torch.no_grad(), torch_internals.autocast_disabled(), precision:
+            with self.reducing():
                 self._take_the_rest()
                 self._commit(losses)
         except Exception as error:

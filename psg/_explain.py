@@ -53,7 +53,7 @@ class Explanation:
         lines = [table(("parameter", "shape", "route", "rules", "norm by", "held"), rows), ""]
         lines.append(f"{total:,} values: {shares}. Backend: {self._backend}.")
         lines.append(f"clipped_grads holds at most {self._held} of factors and stored gradients.")
-        return "\n".join(lines + [f"Looped because {reason}." for reason in self._loops])
+        return "\n".join(lines + self._loops)
 
 
 class _Planner(FactorSink):
@@ -103,4 +103,6 @@ def explain(
     on_cpu = job.device.type == "cpu"
     with torch.random.fork_rng([] if on_cpu else [job.device], device_type="cuda" if on_cpu else job.device.type):
         ladder.run()
-    return Explanation(job, ladder.uses, ladder.loops, chosen.name, planner)
+    loops = [f"Looped because {reason}." for reason in ladder.loops]
+    loops += [f"Looped because {reason}: {part}." for part, reason in ladder.parts.items()]
+    return Explanation(job, ladder.uses, loops, chosen.name, planner)

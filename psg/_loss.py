@@ -1,9 +1,10 @@
 """Turns every form of `loss_fn` into a function from a sample to one number."""
 
 import functools
+import gc
 import inspect
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Hashable, Mapping
 from typing import Any
 
 import torch
@@ -31,6 +32,16 @@ def resolve(model: nn.Module, batch: Any, loss_fn: LossFn | None) -> Callable[[A
     else:
         loss = _custom(model, loss_fn)
     return lambda sample: _one_number(loss(sample))
+
+
+def key(loss_fn: Any, depth: int = 2) -> Hashable:
+    """The same for losses that run the same code, such as a lambda that each step makes anew."""
+    function = getattr(loss_fn, "func", loss_fn) if isinstance(loss_fn, functools.partial) else loss_fn
+    function = function.__func__ if inspect.ismethod(function) else function
+    if not inspect.isfunction(function):
+        return type(function)
+    inner = gc.get_referents(*function.__closure__ or ()) if depth else ()
+    return function.__code__, *(key(value, depth - 1) for value in inner if inspect.isfunction(value))
 
 
 def _sketch(value: Any) -> str:

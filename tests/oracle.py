@@ -62,7 +62,7 @@ def assert_equal(found, expected, tolerance=None):
 def quietly(*args, **kwargs):
     """`per_sample_grads` where the loop is allowed, which elsewhere fails a test with its warning."""
     with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "psg runs this model one sample at a time")
+        warnings.filterwarnings("ignore", "psg runs .* one sample at a time")
         return psg.per_sample_grads(*args, **kwargs)
 
 

@@ -106,9 +106,9 @@ def test_versions_and_hooks():
         uncounted = torch.ones(2)
     assert (internals.version(x), internals.version(uncounted)) == (1, 0)
     assert (internals.writes_to([x, x]), internals.writes_to([x, uncounted])) == (2, 1)
-    assert not internals.has_gradient_hooks(x.requires_grad_())
+    assert not internals.gradient_hooks(x.requires_grad_())
     x.register_hook(print)
-    assert internals.has_gradient_hooks(x)
+    assert internals.gradient_hooks(x)
 
 
 def test_modules():

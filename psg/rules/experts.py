@@ -9,10 +9,12 @@ from torch import Tensor
 from psg.factors import Outer
 from psg.factors._block import within
 from psg.rules._common import Dims, batched, common_weights, is_ordinary
-from psg.transforms.registry import VmapInfo
+from psg.transforms import torch_internals
+from psg.transforms.registry import VmapInfo, register_default
 from psg.transforms.weights import attach_factors
 
 
+@register_default(torch_internals.grouped_mm)
 def grouped_mm(
     info: VmapInfo,
     in_dims: Dims,

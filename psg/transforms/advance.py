@@ -8,6 +8,7 @@ from torch import Tensor
 
 from psg._errors import PsgRuntimeError
 from psg.transforms import torch_internals
+from psg.transforms.ragged import Ragged
 from psg.transforms.state import Change, Changes, same_tensor
 
 _SEQUENCES = (list, tuple, deque)
@@ -31,7 +32,8 @@ def _contents(value: Any, depth: int = 4) -> Iterator[Any]:
 def is_activation(change: Change) -> bool:
     """Whether the new value is a part of this pass, such as an attention map that a module keeps."""
     return any(
-        isinstance(item, Tensor) and (torch_internals.is_batched(item) or item.grad_fn is not None)
+        isinstance(item, Tensor)
+        and (type(item) is Ragged or torch_internals.is_batched(item) or item.grad_fn is not None)
         for item in _contents(change.value)
     )
 

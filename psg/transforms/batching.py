@@ -1,8 +1,8 @@
 """The mode of a vmapped pass. It swaps parameters for their stand-ins and sends each op to its rung."""
 
 import contextlib
-from collections.abc import Iterator
-from typing import Any, Protocol
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, Protocol, TypeVar
 
 import torch
 from torch import Tensor
@@ -36,10 +36,18 @@ class Inspector(Protocol):
         """Words for the code that is running."""
 
 
+_Mode = TypeVar("_Mode", bound="Batching")
+
+
 @contextlib.contextmanager
 def vmapped(
-    info: VmapInfo, device: torch.device, inspector: Inspector, fresh: Fresh, stand_ins: StandIns | None = None
-) -> Iterator["Batching"]:
+    info: VmapInfo,
+    device: torch.device,
+    inspector: Inspector,
+    fresh: Fresh,
+    stand_ins: StandIns | None,
+    make: Callable[..., _Mode],
+) -> Iterator[_Mode]:
     """Opens a level and gives its mode, which the caller enters around the user's code."""
     around = [level for level in open_levels() if isinstance(level, Batching)]
     with contextlib.ExitStack() as stack:
@@ -47,7 +55,7 @@ def vmapped(
         level = stack.enter_context(torch_internals.vmap_level(info.batch_size, info.randomness, outermost=not around))
         if not torch_internals.saved_tensor_hooks_active():
             stack.enter_context(torch.autograd.graph.disable_saved_tensors_hooks(_RECOMPUTED))
-        mode = Batching(level, info, draws, inspector, fresh, stand_ins, nested=bool(around))
+        mode = make(level, info, draws, inspector, fresh, stand_ins, nested=bool(around))
         for outer in around:
             outer.covered += 1
         try:
@@ -61,6 +69,9 @@ def vmapped(
 
 
 class Batching(Level):
+    FAILS = "vmap cannot batch this call, as when the shape of its result depends on the data"
+    shortcuts: frozenset[str] = frozenset()  # the names of the ops that `_shortcut` sees first
+
     def __init__(
         self,
         number: int,
@@ -81,6 +92,8 @@ class Batching(Level):
     def __torch_function__(self, func: Function, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         op = describe(func)
         kwargs = kwargs or {}
+        if self.irregular and (result := self._screen(func, op, args, kwargs)) is not NotImplemented:
+            return result
         if op.kind is _METADATA:
             return func(*args, **kwargs)
         if self.covered and not self.is_innermost():
@@ -92,8 +105,8 @@ class Batching(Level):
         retry = False
         try:
             self._inspector.inspect(op, args, kwargs)
-            if (targets := written_by(op, args, kwargs)) and (shared := [t for t in targets if not self.varies(t)]):
-                self._before_shared_write(op, shared, args, kwargs)
+            if targets := written_by(op, args, kwargs):
+                self._before_write(op, targets, args, kwargs)
             if op.kind is not _COMPUTE:
                 return self._special(func, op, args, kwargs)
             if op.random and not idle and (op.body is None or op.function in RULES):
@@ -110,8 +123,21 @@ class Batching(Level):
             reason = f"{op.name} fails under vmap ({summary(error)})"
         self.stop(f"{reason}, in {self._inspector.where()}", groups, retry)
 
-    def _before_shared_write(self, op: Op, shared: list[Tensor], args: Args, kwargs: Kwargs) -> None:
-        if op.name != "data=":
+    def _screen(self, func: Function, op: Op, args: Args, kwargs: Kwargs) -> Any:
+        """Sees every call once the level is `irregular`. This and the next two are a model's mode's to fill in."""
+        return NotImplemented
+
+    def _shortcut(self, func: Function, op: Op, args: Args, kwargs: Kwargs) -> Any:
+        return NotImplemented
+
+    def _note_fallback(self, op: Op, args: Args, kwargs: Kwargs) -> None:
+        """Hears of each op that PyTorch may loop over."""
+
+    def _wanting_grad(self, func: Function, op: Op, args: Args, kwargs: Kwargs) -> Any:
+        return NotImplemented
+
+    def _before_write(self, op: Op, targets: Sequence[Tensor], args: Args, kwargs: Kwargs) -> None:
+        if op.name != "data=" and (shared := [target for target in targets if not self.varies(target)]):
             args, kwargs = self._substitute(args, kwargs)
             self._fresh.before_write(op, shared, tensors_in((*args, *kwargs.values())), self)
 
@@ -156,6 +182,14 @@ class Batching(Level):
             if self.stand_ins:
                 self.stand_ins.forget(args[0])  # its stand-in shows the old memory
             return func(*args)
+        if op.name in self.shortcuts and (result := self._shortcut(func, op, args, kwargs)) is not NotImplemented:
+            return result
+        if (
+            kwargs
+            and kwargs.get("requires_grad")
+            and (result := self._wanting_grad(func, op, args, kwargs)) is not NotImplemented
+        ):
+            return result
         rule = RULES.get(op.function)
         has_rule = rule is not None and (not rule.needs_weight or self._has_weight(args, kwargs))
         result = rule_calls.try_registered(self, func, op, args, kwargs) if has_rule else NotImplemented
@@ -170,7 +204,7 @@ class Batching(Level):
                 result = self._generic(func, op, args, kwargs)
         if type(result) is not Tensor or torch_internals.level_of(result) != self.number:
             return self._fresh.follow(op, args, kwargs, result, self)
-        if not result.is_floating_point():
+        if not result.is_floating_point() or op.random:
             self.values.follow(op, args, kwargs, result)
         return result
 
@@ -188,15 +222,18 @@ class Batching(Level):
 
     def _generic(self, func: Function, op: Op, args: Args, kwargs: Kwargs) -> Any:
         args, kwargs = self._substitute(args, kwargs)
-        if (op.name in BROKEN and _is_broken(op, args, kwargs)) or (op.writes and self._spoils_its_graph(op, args)):
-            return self._loop(func, op, args, kwargs)
+        if op.name in BROKEN and _is_broken(op, args, kwargs):
+            return self._loop(func, op, args, kwargs, "PyTorch's batch rule is wrong for this call")
+        if op.unbatched:
+            self._note_fallback(op, args, kwargs)
+            if op.writes and self._spoils_its_graph(op, args):
+                return self._loop(func, op, args, kwargs, "PyTorch has no batch rule for it")
         if torch_internals.any_autocast_enabled() and self.is_innermost():
             args, kwargs = autocast.cast_arguments(func, op, args, kwargs, self.number)
         try:
             result = func(*args, **kwargs)
         except Exception as error:
-            # Whether results can be stacked may depend on values. Rerunning random ones would favour those that can.
-            if is_final(error) or not self._any_varies(args, kwargs) or self.values.may_be_random(args, kwargs):
+            if is_final(error) or not self._may_loop_after_error(args, kwargs):
                 raise
         else:
             if op.name != "__getitem__":
@@ -205,15 +242,19 @@ class Batching(Level):
                 self.copies.watch(args[0], result)
             return indexing.laid_out_as_for_one_sample(args[0], args[1], result, self.number)
         self.exposed = True
-        return self._loop(func, op, args, kwargs)
+        return self._loop(func, op, args, kwargs, self.FAILS)
+
+    def _may_loop_after_error(self, args: Args, kwargs: Kwargs) -> bool:
+        """Whether results can be stacked may depend on values. Rerunning random ones would favour those that can."""
+        return self._any_varies(args, kwargs) and not self.values.may_be_random(args, kwargs)
 
     def _spoils_its_graph(self, op: Op, args: Args) -> bool:
         """torch loops an in-place op over views of one tensor, so each write invalidates what the last one saved."""
-        if op.random or op.reshapes or not torch_internals.lacks_batch_rule(op.name) or not self.is_innermost():
+        if op.reshapes or not self.is_innermost():
             return False
         return bool(args) and isinstance(args[0], Tensor) and self.varies(args[0]) and torch.is_grad_enabled()
 
-    def _loop(self, func: Function, op: Op, args: Args, kwargs: Kwargs) -> Any:
+    def _loop(self, func: Function, op: Op, args: Args, kwargs: Kwargs, reason: str | None) -> Any:
         if self.is_innermost():
             # Some ops may draw but mostly do not, such as a recurrent layer without dropout.
             must_not_draw = op.random and self.info.randomness != "different"

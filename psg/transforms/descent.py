@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
+from torch import nn
 
 from psg._errors import summary
 from psg.transforms import torch_internals
@@ -29,12 +30,16 @@ class Descent(abc.ABC):
         """Runs a vmapped pass, which may stop."""
 
     @abc.abstractmethod
-    def _undo(self, *, split: bool) -> None:
+    def _undo(self) -> None:
         """Takes back what a pass did before it stopped."""
 
     @abc.abstractmethod
     def _singly(self, rows: Sequence[int], reason: str) -> None:
         """Runs the loop."""
+
+    def _narrow(self, reason: str, running: Sequence[nn.Module], *, lasting: bool) -> bool:
+        """Has the next pass loop one of the modules, if it can. `lasting` says that other batches would stop too."""
+        return False
 
     def _descend(self, size: int, chunk_size: int | None, reason: str | None = None) -> None:
         step = chunk_size or max(1, size)
@@ -46,22 +51,25 @@ class Descent(abc.ABC):
     def _vmap(self, rows: Sequence[int], splits: int) -> str | None:
         groups: Groups = ()
         retry = False
+        running: Sequence[nn.Module] = ()
         try:
             self._together(rows)
             return None
         except Stop as stop:
             if stop.level is not None and stop.level <= (torch_internals.current_level() or 0):
                 raise  # it is meant for a pass around this one
-            reason, groups, retry = stop.reason, stop.groups, stop.retry
+            reason, groups, retry, running = stop.reason, stop.groups, stop.retry, stop.modules
         except Exception as error:
             if is_final(error):
                 raise
             # If the fault is in the user's code, the loop meets it again and it surfaces as itself.
             reason = f"the code fails under vmap ({summary(error)})"
-        self._undo(split=bool(groups) or retry)
+        self._undo()
         if retry:
             return self._vmap(rows, splits)
         if not groups or splits == _MAX_SPLITS or len(groups) > max(_MIN_GROUP_SIZE, len(rows) // _MIN_GROUP_SIZE):
+            if self._narrow(reason, running, lasting=not (groups and splits)):
+                return self._vmap(rows, splits)
             return self._loop(rows, reason)
         # The largest goes first, while a sink holds the least.
         for group in sorted(groups, key=len, reverse=True):

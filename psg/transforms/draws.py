@@ -14,9 +14,21 @@ from psg.transforms import torch_internals
 from psg.transforms.signals import Stop
 
 
-def _python_states() -> tuple[Any, ...]:
-    state: Any = np.random.get_state(legacy=False)
-    return random.getstate(), [v.tobytes() if isinstance(v, np.ndarray) else v for v in state["state"].values()]
+def python_states(generators: Iterable[Any] = (random, np.random)) -> list[Any]:
+    """Where Python's and NumPy's generators stand."""
+    states: list[Any] = []
+    for generator in generators:
+        if isinstance(generator, random.SystemRandom):
+            states.append(object())  # it may always have drawn
+        elif hasattr(generator, "getstate"):
+            states.append(generator.getstate())
+        else:
+            state = (
+                generator.get_state(legacy=False) if hasattr(generator, "get_state") else generator.bit_generator.state
+            )
+            values = (*state.pop("state").values(), *state.values())
+            states.append([value.tobytes() if isinstance(value, np.ndarray) else value for value in values])
+    return states
 
 
 @functools.lru_cache(maxsize=8)
@@ -61,6 +73,7 @@ class Draws:
     def __init__(self, device: torch.device) -> None:
         self._device = device
         self._drew = False
+        self.controlled = False  # the code was found to seed a generator, or to bring its own
 
     def __enter__(self) -> "Draws":
         self._seeded = None
@@ -69,7 +82,7 @@ class Draws:
                 self._seeded = Position(self._device)
                 torch.rand((), device="cpu")  # or else seeding it again would go unseen
         self._expected = Position(self._device)
-        self._python = _python_states()
+        self._python = python_states()
         return self
 
     def __exit__(self, kind: type[BaseException] | None, *details: object) -> None:
@@ -78,7 +91,7 @@ class Draws:
             self._seeded.restore()
         if kind is None and self._drew and moved:
             raise Stop("the code resets a generator after drawing from it")
-        if kind is None and _python_states() != self._python:
+        if kind is None and python_states() != self._python:
             raise Stop("the code draws from Python's or NumPy's generator, which vmap cannot do for each sample")
 
     def any_so_far(self) -> bool:
@@ -95,6 +108,7 @@ class Draws:
     def before_draw(self, name: str, arguments: Iterable[Any] = ()) -> None:
         """Call it before code that may draw."""
         if any(isinstance(value, torch.Generator) for value in arguments) or self._expected.left():
+            self.controlled = True
             raise Stop(f"{name} draws from a generator that its caller controls")
         if self._seeded is not None:  # so that a seeded call draws what torch.vmap would
             self._nudged, self._expected = self._expected, self._seeded

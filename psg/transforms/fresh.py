@@ -7,7 +7,7 @@ the line that made the tensor makes one for each sample.
 import sys
 from collections.abc import Iterable
 from types import CodeType, FrameType
-from typing import Any
+from typing import Any, NoReturn
 
 from torch import Tensor
 
@@ -69,9 +69,13 @@ class Fresh:
     def before_write(self, op: Op, shared: list[Tensor], inputs: Iterable[Tensor], level: Level) -> None:
         """Stops an op that would put sample data into the `shared` tensors. If they are fresh, a rerun will do."""
         if any(map(level.varies, inputs)) or (op.random and level.info.randomness == "different"):
-            sites = {self._sites.get(address(target)) for target in shared}
-            new = {site for site in sites if site and site not in self._tried}
-            retry = new == sites and len(self._tried) < _MAX_RETRIES
-            self.lessons |= new
-            self._tried |= new
-            raise Stop(f"{op.name} writes sample data into a tensor that all samples share", retry=retry)
+            self.widen(shared, f"{op.name} writes sample data into a tensor that all samples share")
+
+    def widen(self, shared: list[Tensor], reason: str) -> NoReturn:
+        """Stops the pass, since each sample needs its own copy of these tensors."""
+        sites = {self._sites.get(address(target)) for target in shared}
+        new = {site for site in sites if site and site not in self._tried}
+        retry = new == sites and len(self._tried) < _MAX_RETRIES
+        self.lessons |= new
+        self._tried |= new
+        raise Stop(reason, retry=retry)

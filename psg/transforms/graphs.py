@@ -63,6 +63,20 @@ def walk(starts: Iterable[Edge], ends: Collection[Edge] = ()) -> Iterator[Edge]:
                     pending.append(following)
 
 
+def leaves(starts: Iterable[Any]) -> Iterator[Tensor]:
+    """The leaves that a backward pass from these nodes reaches."""
+    seen = set(starts)
+    pending = list(seen)
+    while pending:
+        following = (node := pending.pop()).next_functions
+        if not following and hasattr(node, "variable"):
+            yield node.variable
+        for other, _ in following:
+            if other is not None and other not in seen:
+                seen.add(other)
+                pending.append(other)
+
+
 def is_leaf(edge: Edge) -> bool:
     return hasattr(edge[0], "variable")
 

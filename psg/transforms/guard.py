@@ -1,14 +1,16 @@
 """The mode that is active on every rung of a model's ladder. It refuses what cannot be right, and announces writes."""
 
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
-from torch import nn
+from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
+from psg._errors import PsgRuntimeError
 from psg.transforms import torch_internals
 from psg.transforms.ops import Function, Kind, Op, describe, tensors_in, written_by
+from psg.transforms.ragged import Ragged
 from psg.transforms.state import ModelState
 
 Caller = Callable[[], tuple[str, nn.Module | None]]
@@ -17,15 +19,29 @@ Caller = Callable[[], tuple[str, nn.Module | None]]
 CHECKS: dict[Function, Callable[..., None]] = {}
 
 
+def refuse_accumulation(parameters: Mapping[str, Tensor]) -> None:
+    """For after a `backward()` inside the backward pass."""
+    for name, parameter in parameters.items():
+        if parameter.grad is not None:
+            raise PsgRuntimeError(
+                f"a backward function or hook calls backward() itself, which adds to the .grad of {name}, where psg "
+                "cannot account for it. Return that gradient from the function, or use torch.utils.checkpoint."
+            )
+
+
 class Guard(TorchFunctionMode):
-    def __init__(self, state: ModelState) -> None:
+    def __init__(self, state: ModelState, differentiated: Mapping[str, Tensor] | None = None) -> None:
+        """In a backward pass, `differentiated` are the trainable parameters."""
         super().__init__()
-        self.state = state
+        self.state, self._differentiated = state, differentiated or {}
 
     def __torch_function__(self, func: Function, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        self.inspect(describe(func), args, kwargs)
-        return func(*args, **kwargs)
+        self.inspect(op := describe(func), args, kwargs)
+        result = func(*args, **kwargs)
+        if op.name == "backward":
+            refuse_accumulation(self._differentiated)
+        return result
 
     def inspect(self, op: Op, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         if op.function in CHECKS:
@@ -34,7 +50,7 @@ class Guard(TorchFunctionMode):
             self.state.before_backward()
         unannounced = op.kind is Kind.FOREIGN or op.name in ("numpy", "__array__")  # these may write without saying so
         for tensor in tensors_in((*args, *kwargs.values())) if unannounced else written_by(op, args, kwargs):
-            if not torch_internals.is_batched(tensor):
+            if type(tensor) is not Ragged and not torch_internals.is_batched(tensor):
                 self.state.before_write(tensor)
 
     def where(self) -> str:

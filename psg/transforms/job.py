@@ -1,6 +1,6 @@
 """What the engine takes, and where it puts gradients."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple, NoReturn, Protocol
 
@@ -56,6 +56,13 @@ class Sink:
     def add(self, name: str, gradient: Any) -> None:
         """Takes one term of a parameter's gradient for the current rows: a factor, or a tensor [len(rows), ...]."""
 
+    def measure_first(self) -> bool:
+        """Offers, after `begin`, to bring all terms twice, so that it need keep none. Returns whether it wants that."""
+        return False
+
+    def again(self) -> None:
+        """Comes between those two rounds. If they differ, `end` raises `Stop` with `retry`."""
+
     def complete(self, name: str) -> None:
         """Says during the backward pass that a parameter has all its terms. For some parameters only `end` does."""
 
@@ -72,6 +79,7 @@ class Job:
     samples: Samples
     loss: Callable[[Any], Tensor]  # from a sample to a tensor of one number
     chunk_size: int | None
+    loss_key: Hashable  # the same for losses that run the same code
 
 
 class Use(NamedTuple):

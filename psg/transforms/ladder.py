@@ -6,26 +6,33 @@ from collections.abc import Sequence
 import torch
 from torch import nn
 
-from psg._errors import PsgRuntimeError, is_out_of_memory
-from psg.transforms import torch_internals
+from psg._errors import PsgRuntimeError
+from psg.transforms import intercepts, lessons, torch_internals
 from psg.transforms.advance import Advance
 from psg.transforms.descent import Descent, eager
-from psg.transforms.guard import Guard
+from psg.transforms.draws import Position
 from psg.transforms.job import Job, Sink, Use
-from psg.transforms.passes import Outcome, single_pass, vmapped_pass
+from psg.transforms.passes import Outcome, decoy_changes, looped_pass, vmapped_pass
+from psg.transforms.signals import Stop
 from psg.transforms.state import ModelState
 from psg.transforms.unwatched import modes_kept_out
 
+# The loop hands its sink so many samples at a time, or as many as have room for their dense gradients.
+_GATHERED, _GATHERED_BYTES = 32, 1 << 26
+
 
 class Ladder(Descent):
-    """One call's run. Afterwards `uses` says how each gradient was found."""
+    """One call's run. Afterwards `uses` says how each gradient was found, and `parts` what was looped, and why."""
 
     def __init__(self, job: Job, sink: Sink) -> None:
         super().__init__()
         self.job, self.sink = job, sink
         self.uses: dict[Use, None] = {}
+        self.parts: dict[str, str] = {}
         self.differentiable = False  # some sample's loss had a graph
         self._advance = Advance()
+        self._lessons = lessons.recall(job)
+        self.fresh.lessons = self._lessons.sites
 
     def run(self) -> None:
         """Feeds the sink, and leaves the model as it was."""
@@ -33,57 +40,73 @@ class Ladder(Descent):
             raise PsgRuntimeError(
                 "per-sample gradients cannot be taken inside vmap, grad or another function transform"
             )
-        modules = self.job.modules
-        with torch.inference_mode(False), torch.enable_grad(), eager(), modes_kept_out(modules.values()):
+        job, modules = self.job, self.job.modules
+        with (
+            torch.inference_mode(False),
+            torch.enable_grad(),
+            eager(),
+            modes_kept_out(modules.values()),
+            intercepts.functions_and_checkpoints,
+        ):
             self._state = ModelState(modules)
             try:
-                self._descend(self.job.samples.size, self.job.chunk_size, _obstacle(self.job))
+                self._descend(job.samples.size, job.chunk_size, self._lessons.whole or _obstacle(job))
                 if self.loops and self._advance.changes:
-                    self._try_decoy()
+                    if (changes := decoy_changes(job, self._state)) is not None:
+                        self._advance.agree(changes)
+                    elif job.samples.size < 2:
+                        self._advance.reject_all()
             except BaseException:
                 self._state.take_changes(thorough=True)
                 raise
+        lessons.remember(job, self._lessons)
 
     def advance_state(self) -> None:
         """Makes the changes to the model that do not depend on samples, once."""
         self._advance.apply()
 
     def _together(self, rows: Sequence[int]) -> None:
-        self._record(vmapped_pass(self.job, self._state, self.fresh, rows, self.sink))
+        self._position = Position(self.job.device)
+        self._record(vmapped_pass(self.job, self._state, self._lessons, self.fresh, rows, self.sink))
 
-    def _undo(self, *, split: bool) -> None:
-        self._state.take_changes(thorough=not split)
+    def _undo(self) -> None:
+        self._state.take_changes(thorough=True)
+        self._position.restore()  # so that a seed gives the same numbers before and after a lesson
+
+    def _narrow(self, reason: str, running: Sequence[nn.Module], *, lasting: bool) -> bool:
+        if self._lessons.loop_innermost(running, self.job.modules, reason):
+            return True
+        if lasting:
+            self._lessons.whole = reason
+        return False
 
     def _singly(self, rows: Sequence[int], reason: str) -> None:
-        for row in rows:
-            self._record(single_pass(self.job, self._state, row, self.sink, reason))
+        held = sum(parameter.numel() * max(4, parameter.itemsize) for parameter in self.job.parameters.values())
+        step = 1 if _obstacle(self.job) else min(_GATHERED, max(1, _GATHERED_BYTES // max(1, held)))
+        for start in range(0, len(rows), step):
+            arguments = self.job, self._state, self._lessons, rows[start : start + step], self.sink, reason
+            self._position = Position(self.job.device)
+            try:
+                outcome = looped_pass(*arguments)
+            except Stop as stop:
+                if not stop.retry:
+                    raise
+                outcome = None
+            if outcome is None:
+                self._undo()
+            self._record(outcome or looped_pass(*arguments))
 
     def _record(self, outcome: Outcome) -> None:
-        self.uses.update(dict.fromkeys(outcome.uses))
+        self.uses.update(dict.fromkeys(outcome.ledger.uses))
+        self.parts.update(outcome.ledger.loops)
         self.differentiable |= outcome.differentiable
-        self._advance.agree(outcome.changes)
-
-    def _try_decoy(self) -> None:
-        """In the loop sample data looks like any value, and real samples may agree by chance. A made-up one won't."""
-        try:
-            sample = self.job.samples.decoy()
-            with Guard(self._state):
-                self.job.loss(sample)
-        except Exception as error:
-            if is_out_of_memory(error):
-                raise
-            self._state.take_changes(thorough=True)
-            if self.job.samples.size < 2:
-                self._advance.reject_all()
-        else:
-            self._advance.agree(self._state.take_changes(thorough=True))
+        for changes in outcome.changes:
+            self._advance.agree(changes)
 
 
 def _obstacle(job: Job) -> str | None:
     """A reason, known before any pass, for which stand-ins would not behave as the parameters do."""
     for name, parameter in job.parameters.items():
-        if torch_internals.has_gradient_hooks(parameter):
-            return f"{name} has a gradient hook, which must see one sample at a time"
         if parameter.layout is not torch.strided or _overrides_ops(type(parameter)):
             return f"{name} is not a plain dense tensor"
     return None

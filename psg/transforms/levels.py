@@ -25,6 +25,7 @@ class Level(TorchFunctionMode):
         self.foreign = False  # some of that code is the user's, and may run in the backward pass too
         self.widened = False  # a value that all samples share was given a batch axis
         self.differentiating = 0  # how many runs of `grad` are under way inside it
+        self.irregular = False  # tensors other than plain and vmapped ones may be about, so each op needs a closer look
         self.copies = Copies()
         self.lessons: set[Any] = set()  # what earlier passes of this call found that they had to do otherwise
         self._stopped: tuple[str, Groups, bool] | None = None

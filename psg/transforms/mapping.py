@@ -12,7 +12,7 @@ from torch import Tensor
 
 from psg._errors import PsgRuntimeError, PsgTypeError, PsgValueError
 from psg.transforms import torch_internals, trees
-from psg.transforms.batching import vmapped
+from psg.transforms.batching import Batching, vmapped
 from psg.transforms.descent import Descent, eager
 from psg.transforms.draws import Position, device_of
 from psg.transforms.fence import Fence
@@ -79,7 +79,9 @@ class Mapping(Descent):
         versions = [_version(part) for part in parts] if copied and self._strict else []
         views = [part.view_as(part) for part in parts]  # or an op like `unsqueeze_` would reshape the caller's tensor
         self._rewind()
-        with vmapped(VmapInfo(len(rows), self._randomness), self._device, self._fence, self.fresh) as mode:
+        with vmapped(
+            VmapInfo(len(rows), self._randomness), self._device, self._fence, self.fresh, None, Batching
+        ) as mode:
             self._fence.begin(mode.number)
             args = self._arguments.fill(mode.values.mark_fixed(torch_internals.wrap(t, mode.number)) for t in views)
             with mode:
@@ -100,7 +102,7 @@ class Mapping(Descent):
     def _input_versions(self) -> list[int]:
         return list(map(_version, self._inputs))
 
-    def _undo(self, *, split: bool) -> None:
+    def _undo(self) -> None:
         if self._versions != self._input_versions():
             raise PsgRuntimeError(
                 f"{self._name} must run the function again, but a batch rule or scripted code has already written to "

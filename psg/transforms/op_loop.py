@@ -8,6 +8,7 @@ from torch import Tensor
 
 from psg.transforms import torch_internals
 from psg.transforms.ops import Function, Op, map_tensors, tensors_in, written_by
+from psg.transforms.ragged import Ragged, joined, rows_of
 from psg.transforms.signals import Stop
 
 # By op name: whether PyTorch's batch rule is wrong for a call. It gets the call's arguments as one sample sees them.
@@ -37,8 +38,7 @@ def each_sample(arguments: Any, level: int, batch_size: int) -> Iterator[Any]:
     rows: dict[int, Any] = {}
 
     def split(tensor: Tensor) -> None:
-        physical, dim = torch_internals.unwrap(tensor, level)
-        rows[id(tensor)] = [tensor] * batch_size if dim is None else physical.unbind(dim)
+        rows[id(tensor)] = rows_of(tensor, level) or [tensor] * batch_size
 
     map_tensors(split, arguments)
     for position in range(batch_size):
@@ -46,38 +46,48 @@ def each_sample(arguments: Any, level: int, batch_size: int) -> Iterator[Any]:
 
 
 def loop_op(
-    func: Function, op: Op, args: Any, kwargs: dict[str, Any], level: int, batch_size: int, copies: Copies
+    func: Function, op: Op, args: Any, kwargs: dict[str, Any], level: int, batch_size: int, copies: Copies, **how: bool
 ) -> Any:
-    """The op's vmapped result. Call it below the vmap level."""
+    """The op's vmapped result, joined as `how` tells `ragged.joined`. Call it below the vmap level."""
     if len(written_by(op, args, kwargs)) != op.writes or op.reshapes or not batch_size:
         raise Stop(f"{op.name} cannot run on each sample in turn")
     samples = each_sample((args, kwargs), level, batch_size)
     if op.writes:
-        physical, dim = torch_internals.unwrap(args[0], level)
-        if dim is None:
-            raise Stop(f"{op.name} writes sample data into a tensor that all samples share")
-        results = []
-        for (target, *rest), named in samples:
-            results.append(target.clone())  # autograd allows no writes to the views that unbind returns
-            func(results[-1], *rest, **named)
-        physical.copy_(torch.stack(results, dim))
+        _write(func, op, args[0], samples, level)
         return None if op.name == "__setitem__" else args[0]
     results = [func(*positional, **named) for positional, named in samples]
-    stacked = _stack(op, results, level)
+    stacked = _stack(op, results, level, how)
     aliased = set(map(torch_internals.address, tensors_in(results)))
-    if sources := [t for t in tensors_in((*args, *kwargs.values())) if torch_internals.address(t) in aliased]:
-        copies.watch(*sources, *tensors_in((stacked,)))
+    outputs = [tensor for tensor in tensors_in((stacked,)) if type(tensor) is not Ragged]  # whose rows are no copies
+    given = [row for t in tensors_in((*args, *kwargs.values())) for row in (t.rows if type(t) is Ragged else (t,))]
+    if outputs and (sources := [tensor for tensor in given if torch_internals.address(tensor) in aliased]):
+        copies.watch(*sources, *outputs)
     return stacked
 
 
-def _stack(op: Op, results: Sequence[Any], level: int) -> Any:
+def _write(func: Function, op: Op, target: Tensor, samples: Iterator[Any], level: int) -> None:
+    if type(target) is Ragged:
+        for positional, named in samples:
+            func(*positional, **named)
+        return
+    physical, dim = torch_internals.unwrap(target, level)
+    if dim is None:
+        raise Stop(f"{op.name} writes sample data into a tensor that all samples share")
+    results = []
+    for (row, *rest), named in samples:
+        results.append(row.clone())  # autograd allows no writes to the views that unbind returns
+        func(results[-1], *rest, **named)
+    physical.copy_(torch.stack(results, dim))
+
+
+def _stack(op: Op, results: Sequence[Any], level: int, how: dict[str, bool]) -> Any:
     first = results[0]
     if all(result is None for result in results):
         return None
-    if all(type(result) is Tensor and result.layout is torch.strided and not result.is_nested for result in results):
-        if all((result.shape, result.dtype) == (first.shape, first.dtype) for result in results):
-            return torch_internals.wrap(torch.stack(list(results)), level)
+    if all(isinstance(result, Tensor) for result in results):
+        if (tensor := joined(results, level, **how)) is not None:
+            return tensor
     elif isinstance(first, list | tuple) and all(len(result) == len(first) for result in results):
-        items = [_stack(op, part, level) for part in zip(*results, strict=True)]
+        items = [_stack(op, part, level, how) for part in zip(*results, strict=True)]
         return type(first)(*items) if hasattr(first, "_make") else type(first)(items)
     raise Stop(f"{op.name} gives results that cannot be stacked, as when their shape depends on the data")

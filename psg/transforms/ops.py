@@ -53,8 +53,13 @@ class Op:
     reshapes: bool  # that write changes the shape alone
     also_writes: tuple[tuple[int, str], ...]  # other arguments, by position and name
     random: bool
+    unbatched: bool  # PyTorch's vmap loops over it
     function: Function  # the op in its usual spelling, under which rules and checks are filed
     body: Function | None  # for a function written in Python: a form of it whose own ops reach the mode
+
+
+def names(text: str) -> frozenset[str]:
+    return frozenset(text.split())
 
 
 def _is_foreign(function: Function) -> bool:
@@ -80,7 +85,9 @@ def describe(function: Function) -> Op:
     body = torch_internals.body_of(function) if kind is Kind.COMPUTE else None
     reshapes = writes and torch_internals.changes_shape_in_place(name)
     also_writes = () if writes or kind not in _WORKING else tuple(torch_internals.mutated_arguments(function, name))
-    return Op(name, kind, writes, reshapes, also_writes, random, torch_internals.usual_spelling(function, name), body)
+    unbatched = kind is Kind.COMPUTE and not (random or body) and torch_internals.lacks_batch_rule(name)
+    usual = torch_internals.usual_spelling(function, name)
+    return Op(name, kind, writes, reshapes, also_writes, random, unbatched, usual, body)
 
 
 # For ops whose schema does not tell: `function(*args, **kwargs)` gives the arguments that this call writes to.
@@ -110,6 +117,8 @@ def tensors_in(values: Iterable[Any]) -> Iterator[Tensor]:
             yield value
         elif isinstance(value, list | tuple):
             yield from tensors_in(value)
+        elif type(value) is slice:
+            yield from tensors_in((value.start, value.stop, value.step))
 
 
 def map_tensors(function: Callable[[Tensor], Any], value: Any) -> Any:
@@ -118,6 +127,8 @@ def map_tensors(function: Callable[[Tensor], Any], value: Any) -> Any:
         return function(value)
     if type(value) in (list, tuple):
         return type(value)([map_tensors(function, item) for item in value])
+    if type(value) is slice:
+        return slice(*map_tensors(function, (value.start, value.stop, value.step)))
     if isinstance(value, dict):
         return {key: map_tensors(function, item) for key, item in value.items()}
     return value

@@ -1,110 +1,216 @@
-"""The two ways to run samples forward and backward: many under vmap, or one alone."""
+"""The two ways to run samples forward and backward: many under vmap, or one after another."""
 
 import contextlib
 import functools
 from collections import Counter
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
-from psg._errors import PsgRuntimeError
-from psg.transforms import torch_internals
-from psg.transforms.advance import holds_data, is_activation
+from psg._errors import PsgRuntimeError, is_out_of_memory, summary
+from psg.transforms import callbacks, intercepts, torch_internals
+from psg.transforms.advance import Advance, holds_data, is_activation
 from psg.transforms.batching import vmapped
+from psg.transforms.draws import Position, python_states
 from psg.transforms.fresh import Fresh
 from psg.transforms.guard import Guard
-from psg.transforms.job import Job, Sink, Use
+from psg.transforms.job import Job, Sink
+from psg.transforms.ledger import Ledger
+from psg.transforms.lessons import Lessons
+from psg.transforms.model_mode import ModelBatching
 from psg.transforms.registry import VmapInfo
-from psg.transforms.signals import Stop
+from psg.transforms.signals import Stop, is_final
+from psg.transforms.single import Single
 from psg.transforms.state import Changes, ModelState
 from psg.transforms.weights import EXPOSED, StandIns
 
 
 class Outcome(NamedTuple):
-    uses: list[Use]
-    changes: Changes
+    ledger: Ledger
+    changes: list[Changes]  # of each run of the loss
     differentiable: bool
 
 
-def vmapped_pass(job: Job, state: ModelState, fresh: Fresh, rows: Sequence[int], sink: Sink) -> Outcome:
+def vmapped_pass(
+    job: Job, state: ModelState, lessons: Lessons, fresh: Fresh, rows: Sequence[int], sink: Sink
+) -> Outcome:
     """Runs the forward pass under vmap, then ordinary autograd on the physical tensors."""
-    uses: list[Use] = []
-    completed: set[str] = set()
-
-    def deliver(name: str, term: Any, op: str, route: str = "rule") -> None:
-        if name in completed:
-            raise Stop(f"{name} takes part in a second backward pass")
-        uses.append(Use(name, route, op))
-        sink.add(name, term)
-
-    def on_gradient(name: str, dense: Tensor | None) -> None:
-        # Autograd gets here after every use of the stand-in. If it brings nothing, rules have delivered it all.
-        if dense is None:
-            completed.add(name)
-            sink.complete(name)
-
     stale = list(EXPOSED.values())
-    parameters = StandIns(job.parameters, len(rows), deliver)
-    losses, exposed, foreign = _forward(job, state, fresh, rows, parameters)
-    stand_ins = parameters.made
-    sink.begin(rows)
-    if losses.requires_grad:
-        parameters.volatile.update(state.addresses_to_restore(thorough=foreign))
-        if sink.eager:
-            counts = Counter(name for name, _ in stand_ins)
-            for name, leaf in stand_ins:
-                if counts[name] == 1:
-                    leaf.register_hook(functools.partial(on_gradient, name))
-        inputs = [*job.parameters.values(), *stale, *(leaf for _, leaf in stand_ins)]
-        with Guard(state) if foreign else contextlib.nullcontext():
-            grads = list(torch_internals.watched_grad(losses, inputs, torch.ones_like(losses), allow_unused=True))
-        # The stand-ins should have taken every gradient. One that reaches a real parameter is a sum over samples.
-        for name, grad in zip(job.parameters, grads, strict=False):
-            if grad is not None:
-                raise Stop(f"{name} is used where psg cannot see it, for example in TorchScript")
-        if any(grad is not None for grad in grads[len(job.parameters) : len(inputs) - len(stand_ins)]):
-            raise PsgRuntimeError(
-                "the loss uses a tensor that an earlier pass computed from a parameter and cached outside the model's "
-                "attributes. Its gradient would be lost. Compute it in every forward pass."
+    with callbacks.taken_from(job.parameters) as hooks:
+        ledger = Ledger(job, state, lessons, sink, len(rows), hooks)
+        stand_ins = StandIns(job.parameters, len(rows), ledger.deliver, lessons.plain)
+        try:
+            with intercepts.modules_looped(lessons.modules, job.modules):
+                losses, mode = _forward(ledger, fresh, rows, stand_ins)
+            # Checkpointed code runs again, on the state that the forward pass left. Only its first run counts.
+            first = state.peek_changes() if mode.checkpoints else None
+            sink.begin(rows)
+            if losses.requires_grad:
+                with intercepts.modules_looped(lessons.modules if mode.checkpoints else {}, job.modules):
+                    _backward(ledger, mode, losses, stale, hooks)
+        finally:
+            stand_ins.release()
+    changes = state.take_changes(thorough=mode.foreign or first is not None or bool(hooks))
+    changes = _checked(job, state, changes if first is None else first, exposed=mode.exposed or bool(hooks))
+    try:
+        sink.end(losses.detach().reshape(len(rows)))
+    except Stop as stop:
+        lessons.repeats &= not stop.retry
+        raise
+    return Outcome(ledger, [changes], losses.requires_grad)
+
+
+def _forward(ledger: Ledger, fresh: Fresh, rows: Sequence[int], stand_ins: StandIns) -> tuple[Tensor, ModelBatching]:
+    """A signal that leaves here says which modules were running, if looping one of them may help."""
+    job, make = ledger.job, functools.partial(ModelBatching, ledger)
+    generators = python_states(ledger.state.generators)
+    running: Sequence[nn.Module] = ()
+    try:
+        with vmapped(VmapInfo(len(rows)), job.device, Guard(ledger.state), fresh, stand_ins, make) as mode:
+            level = mode.number
+            sample = job.samples.vmapped(
+                rows, lambda t: mode.values.mark_fixed(torch_internals.wrap(t, level)), mode.stop
             )
-        for name, _ in reversed(stand_ins):
-            if (grad := grads.pop()) is not None:
-                deliver(name, grad, "", "vmap")
-    changes = state.take_changes(thorough=foreign)
-    for change in changes.values():
-        if change.registered if is_activation(change) else exposed and holds_data(change):
-            raise Stop(f"the forward pass writes a value to {change.name} that may depend on the sample")
-    sink.end(losses.detach().reshape(len(rows)))
-    return Outcome(uses, changes, losses.requires_grad)
+            try:
+                with mode:
+                    loss = job.loss(sample).reshape(())  # an op, in case the loss is itself a parameter
+            except (Stop, RuntimeError) as error:
+                if not (mode.hopeless or mode.draws.controlled):
+                    running = torch_internals.modules_in(error.__traceback__)
+                if isinstance(error, Stop) or is_final(error):
+                    raise
+                reason = f"the code fails under vmap ({summary(error)})"
+            else:
+                reason = ""
+            finally:
+                while mode.unfinished:  # torch 2.11 leaves a checkpoint open if its function raises
+                    mode.unfinished.pop().close()
+            if reason:
+                mode.stop(reason)
+            losses, dim = torch_internals.unwrap(loss, level)
+    except Stop as stop:
+        stop.modules = running
+        raise
+    if python_states(ledger.state.generators) != generators:
+        raise Stop("the model draws from a Python or NumPy generator of its own, which vmap cannot do for each sample")
+    return losses.expand(len(rows)) if dim is None else losses, mode
 
 
-def _forward(
-    job: Job, state: ModelState, fresh: Fresh, rows: Sequence[int], stand_ins: StandIns
-) -> tuple[Tensor, bool, bool]:
-    with vmapped(VmapInfo(len(rows)), job.device, Guard(state), fresh, stand_ins) as mode:
-        level = mode.number
-        sample = job.samples.vmapped(rows, lambda t: mode.values.mark_fixed(torch_internals.wrap(t, level)), mode.stop)
-        with mode:
-            loss = job.loss(sample).reshape(())  # an op, in case the loss is itself a parameter
-        losses, dim = torch_internals.unwrap(loss, level)
-    return losses.expand(len(rows)) if dim is None else losses, mode.exposed, mode.foreign
+def _backward(
+    ledger: Ledger, mode: ModelBatching, losses: Tensor, stale: list[Tensor], hooks: dict[str, list[callbacks.Hook]]
+) -> None:
+    job, sink, stand_ins = ledger.job, ledger.sink, list(mode.stand_ins.made)
+    foreign, recomputes = mode.foreign, mode.checkpoints > 0
+    mode.stand_ins.volatile.update(ledger.state.addresses_to_restore(thorough=foreign or recomputes))
+    twice = recomputes and mode.repeatable and ledger.lessons.repeats and sink.measure_first()
+    if sink.eager:
+        counts = Counter(name for name, _ in stand_ins)
+        for name, leaf in stand_ins:
+            if counts[name] == 1:
+                leaf.register_hook(functools.partial(ledger.complete, name))
+    inputs = [*job.parameters.values(), *stale, *(leaf for _, leaf in stand_ins)]
+
+    def differentiate(*, repeats: bool) -> None:
+        with ledger.backward(repeats=repeats):
+            with Guard(ledger.state, job.parameters) if foreign else contextlib.nullcontext():
+                ones = torch.ones_like(losses)
+                grads = list(torch_internals.watched_grad(losses, inputs, ones, repeats, allow_unused=True))
+            _check_accounted(job, grads, len(stale))
+            for name, _ in reversed(stand_ins):
+                if (grad := grads.pop()) is not None:
+                    ledger.deliver(name, grad, "", "vmap")
+            for name, total in ledger.take_totals().items():
+                ledger.note_loop("the parameters' gradient hooks", "they must see each sample's gradient", (name,))
+                with torch.no_grad():
+                    for hook in hooks[name]:
+                        total = callbacks.looped(ledger, hook, 0, total)
+                sink.add(name, total)
+
+    if twice:
+        position = Position(job.device)  # a hook may draw
+        differentiate(repeats=True)
+        sink.again()
+        position.restore()
+        ledger.uses.clear()
+    differentiate(repeats=False)
 
 
-def single_pass(job: Job, state: ModelState, row: int, sink: Sink, reason: str) -> Outcome:
-    """Runs one sample as the contract spells it."""
-    sample = job.samples.one(row)
-    with Guard(state):
-        loss = job.loss(sample)
-    uses = []
-    sink.begin(range(row, row + 1))
-    if loss.requires_grad:
+def _check_accounted(job: Job, grads: list[Tensor | None], stale: int) -> None:
+    """The stand-ins should have taken every gradient. One that reaches a real parameter is a sum over samples."""
+    for name, grad in zip(job.parameters, grads, strict=False):
+        if grad is not None:
+            stop = Stop(f"{name} is used where psg cannot see it, for example in TorchScript")
+            stop.modules = [module for prefix, module in job.modules.items() if name.startswith(f"{prefix}.")]
+            raise stop
+    if any(grad is not None for grad in grads[len(job.parameters) : len(job.parameters) + stale]):
+        raise PsgRuntimeError(
+            "the loss uses a tensor that an earlier pass computed from a parameter and cached outside the model's "
+            "attributes. Its gradient would be lost. Compute it in every forward pass."
+        )
+
+
+def _checked(job: Job, state: ModelState, changes: Changes, *, exposed: bool) -> Changes:
+    """Those of a vmapped pass's changes that no sample influenced. The loop decides about parameters and buffers."""
+    suspects = [change for change in changes.values() if is_activation(change) or (exposed and holds_data(change))]
+    if any(not is_activation(change) for change in suspects):
+        if (decoy := decoy_changes(job, state)) is not None and not any(
+            c.registered and is_activation(c) for c in suspects
+        ):
+            advance = Advance()
+            with contextlib.suppress(PsgRuntimeError):
+                advance.agree(changes)
+                advance.agree(decoy)
+                return advance.changes
+    elif not any(change.registered for change in suspects):
+        return changes
+    name = max(suspects, key=lambda change: change.registered).name
+    raise Stop(f"the forward pass writes a value to {name} that may depend on the sample")
+
+
+def decoy_changes(job: Job, state: ModelState) -> Changes | None:
+    """What the loss changes for a made-up sample, or None if it fails on it.
+
+    Once code has read sample data it looks like any value, and real samples may agree by chance. A made-up one won't.
+    """
+    try:
+        sample = job.samples.decoy()
         with Guard(state):
-            grads = torch_internals.watched_grad(loss, list(job.parameters.values()), allow_unused=True)
-        for name, grad in zip(job.parameters, grads, strict=True):
-            if grad is not None:
-                uses.append(Use(name, "loop", reason))
-                sink.add(name, grad.detach().to_dense()[None])
-    sink.end(loss.detach().reshape(1))
-    return Outcome(uses, state.take_changes(thorough=True), loss.requires_grad)
+            job.loss(sample)
+    except Exception as error:
+        if is_out_of_memory(error):
+            raise
+        state.take_changes(thorough=True)
+        return None
+    return state.take_changes(thorough=True)
+
+
+def looped_pass(job: Job, state: ModelState, lessons: Lessons, rows: Sequence[int], sink: Sink, reason: str) -> Outcome:
+    """Runs each sample as the contract spells it. The sink gets their terms together, which spares it many calls."""
+    ledger = Ledger(job, state, lessons, sink, len(rows))
+    mode, parameters = Single(ledger), list(job.parameters.values())
+    losses: list[Tensor] = []
+    changes: list[Changes] = []
+    differentiable = False
+    for position, row in enumerate(rows):
+        if position:
+            changes.append(state.take_changes(thorough=True))
+        sample = job.samples.one(row)
+        mode.turn_to(position)
+        with mode.blaming_rules():
+            with mode:
+                loss = job.loss(sample)
+            if loss.requires_grad:
+                differentiable = True
+                with mode.differentiating(position):
+                    grads = torch_internals.watched_grad(loss, parameters, allow_unused=True)
+                with torch.no_grad():
+                    for name, grad in zip(job.parameters, grads, strict=True):
+                        mode.tray.add_gradient(position, name, grad)
+        losses.append(loss.detach().reshape(1))
+    sink.begin(rows)
+    with ledger.backward():
+        mode.tray.flush(reason)
+    sink.end(torch.cat(losses))
+    return Outcome(ledger, [*changes, state.take_changes(thorough=True)], differentiable)

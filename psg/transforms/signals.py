@@ -2,6 +2,8 @@
 
 from collections.abc import Sequence
 
+from torch import nn
+
 from psg._errors import PsgError, is_out_of_memory
 from psg.transforms import torch_internals
 
@@ -18,6 +20,8 @@ class Stop(BaseException):
     It is no Exception, so that a model's `except Exception` cannot take it for an error of its own, and carry on
     down a path that the loop would not take.
     """
+
+    modules: Sequence[nn.Module] = ()  # those that were running, outermost first, if looping one of them may help
 
     def __init__(self, reason: str, groups: Groups = (), retry: bool = False, level: int | None = None) -> None:
         self.reason, self.groups, self.retry, self.level = reason, groups, retry, level

@@ -1,20 +1,20 @@
 """A model's state at the call: what a forward pass changed in it, and how to put it back."""
 
-import functools
-import operator
-from collections import OrderedDict, deque
+import random
 from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import chain, compress, filterfalse
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
 from psg._errors import PsgRuntimeError
 from psg.transforms import torch_internals
+from psg.transforms.containers import CONTAINERS, Watch, refill, snapshot
 
-_CONTAINERS = (OrderedDict, dict, list, set, deque)
+_GENERATORS = (random.Random, np.random.Generator, np.random.RandomState)
 _DELETED = object()
 # Small buffers are copied up front, since some ops write to them unannounced. The rest are copied on a write.
 _SMALL = 1 << 18
@@ -32,7 +32,7 @@ class Change:
         if isinstance(self.target, Tensor):
             _overwrite(self.target, self.value)
         elif not isinstance(self.target, dict):
-            _refill(self.target, self.value)
+            refill(self.target, self.value)
         elif self.value is _DELETED:
             del self.target[self.key]
         else:
@@ -49,41 +49,10 @@ def _overwrite(tensor: Tensor, value: Tensor) -> None:
         tensor.data = value.clone()
 
 
-@functools.cache
-def _plain_type(kind: type) -> Any:
-    """The built-in container that `kind` is or extends. Its methods serve where a subclass forbids or alters them."""
-    return next((plain for plain in _CONTAINERS if issubclass(kind, plain)), None)
-
-
-def _snapshot(container: Any) -> Any:
-    if type(container) in _CONTAINERS:
-        return container.copy()
-    plain = _plain_type(type(container))  # type: ignore[arg-type]
-    return dict(plain.items(container)) if isinstance(container, dict) else plain(plain.__iter__(container))
-
-
-def _refill(container: Any, content: Any) -> None:
-    plain = _plain_type(type(container))  # type: ignore[arg-type]
-    plain.clear(container)
-    (plain.update if isinstance(container, dict | set) else plain.extend)(container, content)
-
-
 def _of_type(values: list[Any], kinds: list[type], wanted: Any) -> Iterator[Any]:
     """`kinds` are the types of `values`. A model has thousands of attributes, so the loop over them is left to C."""
     chosen = {kind for kind in set(kinds) if issubclass(kind, wanted)}
     return compress(values, map(chosen.__contains__, kinds))
-
-
-def _values(dicts: list[Any]) -> Iterator[Any]:
-    return chain.from_iterable(map(operator.methodcaller("values"), dicts))
-
-
-def _edited(container: Any, content: Any) -> bool:
-    if len(container) != len(content):
-        return True
-    if isinstance(container, dict):
-        return not all(map(operator.is_, container.values(), content.values()))
-    return bool(container != content) if isinstance(container, set) else not all(map(operator.is_, container, content))
 
 
 def same_tensor(a: Tensor, b: Tensor) -> bool:
@@ -105,15 +74,14 @@ class ModelState:
         self._by_address: dict[int, list[Tensor]] | None = None
         self._filled: list[tuple[Any, Any]] = []  # each container with what it held
         self._empty: list[Any] = []  # mostly tables of hooks
+        self.generators: list[Any] = []  # Python's and NumPy's
         tables = [table for module in self.modules.values() for table in torch_internals.registered_tensors(module)]
         for table in filter(None, tables):
             for _, tensor in table.items():
                 if tensor is not None:
                     self._track(tensor, eagerly=True)
         self._walk([vars(module) for module in self.modules.values()])
-        self._dicts = [container for container, _ in self._filled if isinstance(container, dict)]
-        self._others = [pair for pair in self._filled if not isinstance(pair[0], dict)]
-        self._seen = list(map(len, self._dicts)), list(_values(self._dicts))
+        self._watch = Watch(self._filled, self._empty)
         self._versions = {key: torch_internals.version(tensor) for key, tensor in self._tensors.items()}
         self._autograd = [(p, p.requires_grad, p.grad) for p in self._tensors.values() if isinstance(p, nn.Parameter)]
 
@@ -123,13 +91,15 @@ class ModelState:
         top = True
         while containers:
             seen.update(map(id, containers))
-            self._filled += [(c, _snapshot(c)) for c in containers if not isinstance(c, tuple)]
+            self._filled += [(c, snapshot(c)) for c in containers if not isinstance(c, tuple)]
             values = list(chain.from_iterable(c.values() if isinstance(c, dict) else c for c in containers))
             kinds = list(map(type, values))
             for tensor in _of_type(values, kinds, Tensor):
                 if id(tensor) not in self._tensors:
                     self._track(tensor, eagerly=top)  # a container may hold thousands
-            inner = list(_of_type(values, kinds, _CONTAINERS))
+            if any(issubclass(kind, _GENERATORS) for kind in set(kinds)):
+                self.generators += _of_type(values, kinds, _GENERATORS)
+            inner = list(_of_type(values, kinds, CONTAINERS))
             self._empty += filterfalse(None, inner)
             filled = filter(None, chain(inner, _of_type(values, kinds, tuple)))
             containers, top = list({id(c): c for c in filled if id(c) not in seen}.values()), False
@@ -184,16 +154,17 @@ class ModelState:
                 parameter.grad = grad
         return {(id(change.target), change.key): change for change in changes}
 
+    def peek_changes(self) -> Changes:
+        """What has changed, which stays in place. The next `take_changes` must be thorough."""
+        changes = self.take_changes(thorough=True)
+        for change in changes.values():
+            change.apply()
+        return changes
+
     def _take_edits(self) -> Iterator[Change]:
-        # Mostly nothing has changed, which one loop in C can tell of all the dicts together.
-        edited = [pair for pair in self._others if _edited(*pair)]
-        sizes, values = self._seen
-        if list(map(len, self._dicts)) != sizes or not all(map(operator.is_, _values(self._dicts), values)):
-            edited = [pair for pair in self._filled if _edited(*pair)]
-        edited += [(container, {}) for container in {id(c): c for c in filter(None, self._empty)}.values()]
-        for container, content in edited:
-            now = _snapshot(container)
-            _refill(container, content)
+        for container, content in self._watch.edits():
+            now = snapshot(container)
+            refill(container, content)
             prefix, registered = self._locate(container)
             if not isinstance(container, dict):
                 yield Change(prefix.rstrip("."), False, container, None, now)

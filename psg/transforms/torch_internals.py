@@ -2,8 +2,10 @@
 
 import contextlib
 import functools
+import inspect
 import operator
 import sys
+import traceback
 import types
 from collections.abc import Callable, Collection, Iterator
 from typing import Any, NamedTuple
@@ -18,6 +20,7 @@ _C: Any = _untyped
 _VERSION = operator.attrgetter("_version")
 
 pytree: Any = _pytree
+grouped_mm: Callable[..., Tensor] = torch._grouped_mm  # what a mode sees of `F.grouped_mm`
 is_batched: Callable[[Tensor], bool] = _C.is_batchedtensor
 is_tracked: Callable[[Tensor], bool] = _C.is_gradtrackingtensor  # by a grad or jvp of torch.func
 level_of: Callable[[Tensor], int] = _C.maybe_get_level  # of the outermost wrapper; negative if there is no live one
@@ -150,6 +153,25 @@ def saved_tensor_hooks_active() -> bool:
     return torch._C._autograd._top_saved_tensors_default_hooks(True) is not None
 
 
+def saved_tensor_hooks_owner() -> str | None:
+    """The package of the innermost saved-tensor hooks, if any are active."""
+    hooks = torch._C._autograd._top_saved_tensors_default_hooks(True)
+    return hooks and str(getattr(hooks[0], "__module__", "")).partition(".")[0]
+
+
+@contextlib.contextmanager
+def saved_tensor_hooks_allowed() -> Iterator[None]:
+    """Lifts `disable_saved_tensors_hooks` for a block."""
+    autograd: Any = torch._C._autograd
+    message = autograd._saved_tensors_hooks_get_disabled_error_message()
+    autograd._saved_tensors_hooks_enable()
+    try:
+        yield
+    finally:
+        if message is not None:
+            autograd._saved_tensors_hooks_disable(message)
+
+
 def ends_recomputation(error: BaseException) -> bool:
     """Whether this is activation checkpointing's signal that it has recomputed all that it needs."""
     return isinstance(error, checkpoint._StopRecomputationError)
@@ -191,8 +213,78 @@ def forget_history(tensor: Tensor) -> None:
             base.detach_()
 
 
-def has_gradient_hooks(tensor: Tensor) -> bool:
-    return bool(tensor._backward_hooks)
+def gradient_hooks(tensor: Tensor) -> dict[int, Any] | None:
+    """The live table of `register_hook`."""
+    return tensor._backward_hooks
+
+
+def has_backward_hooks(module: torch.nn.Module) -> bool:
+    return bool(module._backward_hooks or module._backward_pre_hooks)
+
+
+def base_of(tensor: Tensor) -> Tensor:
+    """The tensor that this is a view of, or itself."""
+    return tensor if tensor._base is None else tensor._base
+
+
+def wrapper_like(kind: type, like: Tensor) -> Any:
+    """An instance of a tensor subclass that has no memory."""
+    return Tensor._make_wrapper_subclass(kind, like.shape, dtype=like.dtype, device=like.device)  # type: ignore[arg-type]
+
+
+def modules_in(trace: types.TracebackType | None) -> list[torch.nn.Module]:
+    """The modules whose calls an exception has left, outermost first."""
+    code = torch.nn.Module._wrapped_call_impl.__code__
+    return [frame.f_locals["self"] for frame, _ in traceback.walk_tb(trace) if frame.f_code is code]
+
+
+@contextlib.contextmanager
+def _replaced(owner: Any, name: str, value: Any) -> Iterator[None]:
+    saved = vars(owner).get(name, missing := object())
+    put, drop = (object.__setattr__, object.__delattr__) if isinstance(owner, torch.nn.Module) else (setattr, delattr)
+    put(owner, name, value)
+    try:
+        yield
+    finally:
+        drop(owner, name) if saved is missing else put(owner, name, saved)
+
+
+def module_call_through(module: torch.nn.Module, call: Callable[..., Any]) -> contextlib.AbstractContextManager[None]:
+    """Has `module(...)` run `call(original, ...)`, where `original` includes the module's hooks."""
+    return _replaced(module, "_compiled_call_impl", functools.partial(call, module._call_impl))
+
+
+def function_apply_through(call: Callable[..., Any]) -> contextlib.AbstractContextManager[None]:
+    """Has `cls.apply(...)` run `call(original, cls, ...)` for every `autograd.Function`."""
+    original = inspect.getattr_static(torch.autograd.Function, "apply")
+
+    def apply(cls: type, /, *args: Any, **kwargs: Any) -> Any:
+        return call(original.__get__(None, cls), cls, *args, **kwargs)
+
+    return _replaced(torch.autograd.Function, "apply", classmethod(apply))
+
+
+def checkpoint_through(call: Callable[..., Any]) -> contextlib.AbstractContextManager[None]:
+    """Lets `call(function, args, kwargs, context_fn)` give the generator that surrounds a non-reentrant checkpoint.
+
+    It must yield once, where the function runs. With None, torch's own serves.
+    """
+    name = "_checkpoint_without_reentrant_generator"
+    takes_tuples = hasattr(checkpoint, f"{name}_impl")
+    original = getattr(checkpoint, name := name + "_impl" * takes_tuples)
+
+    def generator(function: Any, /, *args: Any, **kwargs: Any) -> Any:
+        if takes_tuples:
+            ours = call(function, args[0], args[1], kwargs.get("context_fn", checkpoint.noop_context_fn))
+        else:  # as in torch 2.11, where five options come before the function's arguments
+            ours = call(function, args[5:], kwargs, args[1])
+        return ours or original(function, *args, **kwargs)
+
+    return _replaced(checkpoint, name, generator)
+
+
+def is_selective_checkpointing(context: object) -> bool:
+    return isinstance(context, checkpoint._CachingTorchDispatchMode)
 
 
 def registered_tensors(module: torch.nn.Module) -> tuple[Any, Any]:

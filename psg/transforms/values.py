@@ -12,7 +12,8 @@ from psg.transforms.ops import Function, Op, map_tensors, tensors_in
 from psg.transforms.registry import VmapInfo
 from psg.transforms.signals import Stop
 
-_MARK = "_psg_fixed_at"
+_MARK, _UNIFORM = "_psg_fixed_at", "_psg_uniform_at"
+_HEALTH = ("isnan", "isinf", "isfinite")  # checks on activations, whose answer does not in practice turn on a draw
 
 
 class Values:
@@ -39,9 +40,23 @@ class Values:
         return not torch_internals.is_batched(tensor) or getattr(tensor, _MARK, None) == self._version(tensor)
 
     def follow(self, op: Op, args: Any, kwargs: dict[str, Any], result: Tensor) -> None:
-        """Notes an op whose result is an integer or boolean tensor."""
-        if not op.random and all(map(self._is_fixed, tensors_in((*args, *kwargs.values())))):
+        """Notes a random op, or one whose result is an integer or boolean tensor."""
+        if op.name == "rand" and not torch.is_inference_mode_enabled():
+            setattr(result, _UNIFORM, self._version(result))
+        if op.random or result.is_floating_point():
+            return
+        if (
+            op.name in _HEALTH
+            or self._is_foregone(op, args)
+            or all(map(self._is_fixed, tensors_in((*args, *kwargs.values()))))
+        ):
             self.mark_fixed(result)
+
+    def _is_foregone(self, op: Op, args: Any) -> bool:
+        """As for `torch.rand(()) < 0.0`, where a layer is skipped at a rate of zero."""
+        if op.name.strip("_") not in ("lt", "ge") or len(args) != 2 or type(args[1]) not in (int, float):
+            return False
+        return not 0 < args[1] < 1 and getattr(args[0], _UNIFORM, None) == self._version(args[0])
 
     def may_be_random(self, args: Any, kwargs: dict[str, Any]) -> bool:
         """Whether a rerun could give these arguments other values."""

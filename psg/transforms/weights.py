@@ -1,7 +1,7 @@
 """A parameter's per-sample stand-in, and how a rule hands over its gradient as a factor."""
 
 import weakref
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Container, Iterable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -11,7 +11,8 @@ from psg._errors import PsgTypeError, PsgValueError
 from psg.transforms import torch_internals
 
 _OWNER = "_psg_owner"
-Deliver = Callable[[str, Any, str], None]  # takes a parameter's name, a factor and the name of the op
+# Takes a parameter's name, a factor and the name of the op. It may hand the factor back, materialised, for autograd.
+Deliver = Callable[[str, Any, str], Tensor | None]
 
 _Target = tuple["Owner", str, torch.Size]  # of a factor: whose it is, the op that yields it, and its shape
 
@@ -25,7 +26,7 @@ class Owner:
     __slots__ = ("collection", "deliver", "depth", "name", "owes_factor", "rule", "tapped", "value", "volatile")
 
     def __init__(
-        self, name: str, value: Tensor, deliver: Deliver | None, depth: int = 0, volatile: Collection[int] = ()
+        self, name: str, value: Tensor, deliver: Deliver | None, depth: int = 0, volatile: Container[int] = ()
     ) -> None:
         self.name, self.value, self.deliver = name, value, deliver
         self.volatile = volatile  # addresses of memory that changes when the pass ends, so no factor may point to it
@@ -55,8 +56,13 @@ def owner_behind(tensor: Tensor) -> Owner | None:
 class StandIns:
     """A model's trainable parameters, known by identity, and their stand-ins in one pass at the outermost level."""
 
-    def __init__(self, parameters: Mapping[str, Tensor], batch_size: int, deliver: Deliver) -> None:
+    def __init__(
+        self, parameters: Mapping[str, Tensor], batch_size: int, deliver: Deliver, plain: Collection[str] = ()
+    ) -> None:
+        """No rule gets the shared value of the parameters named in `plain`."""
         self.names = {id(parameter): name for name, parameter in parameters.items()}
+        self.weights: dict[int, Tensor | None] = dict.fromkeys(self.names)  # those, and the tensors of derived.py
+        self._plain = plain
         self.made: list[tuple[str, Tensor]] = []
         self.volatile: set[int] = set()  # their owners'
         self._batch_size, self._deliver = batch_size, deliver
@@ -65,8 +71,8 @@ class StandIns:
         self._ready = {id(parameter): self._make(parameter) for parameter in parameters.values()}
 
     def _make(self, parameter: Tensor) -> tuple[Tensor, Owner]:
-        value = parameter.detach()
-        owner = Owner(self.names[id(parameter)], value, self._deliver, 0, self.volatile)
+        value, name = parameter.detach(), self.names[id(parameter)]
+        owner = Owner(name, value, None if name in self._plain else self._deliver, 0, self.volatile)
         return stand_in(value.expand(self._batch_size, *value.shape).requires_grad_(), owner), owner
 
     def leaf(self, parameter: Tensor) -> Tensor:
@@ -83,10 +89,31 @@ class StandIns:
             self.made.append((owner.name, leaf))
         return leaf
 
+    def physical(self, weight: Tensor) -> Tensor:
+        if id(weight) not in self.names:
+            return torch_internals.unwrap(weight, 1)[0]
+        leaf = self.leaf(weight)
+        EXPOSED[id(leaf)] = leaf
+        return leaf
+
+    def adopt(self, physical: Tensor) -> Tensor:
+        """The vmapped form of a tensor that has an owner, which from now on counts as a weight."""
+        weight = torch_internals.wrap(physical, 1)
+        self.weights[id(weight)] = weight
+        return weight
+
+    def release(self) -> None:
+        """At the end of the pass. Those tensors' graphs may lead back here."""
+        self.weights = dict.fromkeys(self.names)
+
+    def names_among(self, tensors: Iterable[Tensor]) -> list[str]:
+        """The parameters behind the vmapped stand-ins among these."""
+        return [owner.name for tensor in tensors if (owner := owner_behind(tensor))]
+
     def any_in(self, values: Any) -> bool:
         """Whether autograd is on, and there is a weight among a call's arguments."""
         for value in values:
-            if id(value) in self.names or (type(value) in (list, tuple) and self.any_in(value)):
+            if id(value) in self.weights or (type(value) in (list, tuple) and self.any_in(value)):
                 return torch.is_grad_enabled()
         return False
 
@@ -101,9 +128,7 @@ class StandIns:
         result = None
         for position, value in enumerate(values):
             if id(value) in self.names:
-                leaf = self.leaf(value)
-                EXPOSED[id(leaf)] = leaf
-                new = torch_internals.wrap(leaf, 1)
+                new = torch_internals.wrap(self.physical(value), 1)
             elif type(value) not in (list, tuple) or (new := self.substitute(value)) is value:
                 continue
             result = result or list(values)
@@ -150,7 +175,12 @@ def attach_factors(
     if not any(targets):
         return output
     # Only `output` and the weights are inputs in autograd's eyes: the weights keep this node on the backward path.
-    return _Tap.apply((factors, saved, targets), output, *weights)  # type: ignore[no-any-return]
+    return _tap((factors, saved, targets), output, *weights)
+
+
+def tapped_by(node: Any) -> list[str]:
+    """The parameters for which a node of the graph yields factors."""
+    return [target[0].name for target in node.targets if target] if torch_internals.function_of(node) is _Tap else []
 
 
 class _Tap(torch.autograd.Function):
@@ -168,14 +198,18 @@ class _Tap(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, grad: Tensor | None) -> tuple[Tensor | None, ...]:  # type: ignore[override]
         targets = ctx.targets
+        dense: list[Tensor | None] = [None] * len(targets)
         if grad is not None:
             saved, (owner, rule, _) = ctx.saved_tensors, next(filter(None, targets))
+            operands = grad, *saved
             if volatile := owner.volatile:
-                saved = [t.clone() if t is not None and torch_internals.address(t) in volatile else t for t in saved]
-            factors = ctx.factors(grad, *saved)
+                operands = tuple(
+                    t.clone() if t is not None and torch_internals.address(t) in volatile else t for t in operands
+                )
+            factors = ctx.factors(*operands)
             if not isinstance(factors, (tuple, list)) or len(factors) != len(targets):
                 raise PsgValueError(f"the rule for {rule} must yield a tuple of {len(targets)}, one for each weight")
-            for target, factor in zip(targets, factors, strict=True):
+            for place, (target, factor) in enumerate(zip(targets, factors, strict=True)):
                 if target is None or factor is None:
                     continue
                 owner, rule, shape = target
@@ -184,5 +218,8 @@ class _Tap(torch.autograd.Function):
                         f"the rule for {rule} yielded a factor of shape {found and list(found)} for {owner.name}, "
                         f"whose per-sample gradient has shape {list(shape)}"
                     )
-                owner.deliver(owner.name, factor, rule)
-        return (None, grad, *[None] * len(targets))
+                dense[place] = owner.deliver(owner.name, factor, rule)
+        return (None, grad, *dense)
+
+
+_tap: Callable[..., Tensor] = _Tap.apply

@@ -28,7 +28,7 @@ def forced(method):
 @contextlib.contextmanager
 def loop_allowed():
     with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "psg runs this model one sample at a time")
+        warnings.filterwarnings("ignore", "psg runs .* one sample at a time")
         yield
 
 

@@ -7,19 +7,12 @@ from torch import nn
 
 import psg
 from psg.factors._placement import placed
-from psg.rules.experts import grouped_mm
-from psg.transforms.registry import RULES, Rule
 from tests.oracle import Net, assert_equal, loop, loop64, probed
 from tests.reductions.harness import METHODS, check_all, forced
 from tests.rules.harness import singly, terms_of
 
 # Of 6 rows. No sample uses the second expert.
 ENDS = torch.tensor([[2, 2, 5, 6], [0, 0, 6, 6], [1, 1, 1, 6]], dtype=torch.int32)
-
-
-@pytest.fixture(autouse=True)
-def registered(monkeypatch):
-    monkeypatch.setitem(RULES, torch._grouped_mm, Rule(grouped_mm, torch._grouped_mm, "grouped_mm"))
 
 
 def by_hand(x, w, offs):

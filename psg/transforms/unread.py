@@ -7,10 +7,16 @@ from typing import Any, NoReturn
 class Unread:
     """Stands for a list or a NumPy array in a vmapped sample. It can be passed around; any use of it stops the pass."""
 
-    __slots__ = ("_kind", "_path", "_stop")
+    __slots__ = ("_cut", "_kind", "_parts", "_path", "_stop")
 
-    def __init__(self, kind: type, path: str, stop: Callable[[str], NoReturn]) -> None:
-        self._kind, self._path, self._stop = kind, path, stop
+    def __init__(self, kind: type, path: str, stop: Callable[[str], NoReturn], cut: Callable[[], list[Any]]) -> None:
+        self._kind, self._path, self._stop, self._cut = kind, path, stop, cut
+        self._parts: list[Any] = []
+
+    def _rows(self) -> list[Any]:
+        """Each sample's real value, for a looped module."""
+        self._parts = self._parts or self._cut()
+        return self._parts
 
     @property  # type: ignore[misc]
     def __class__(self) -> type:  # type: ignore[override]

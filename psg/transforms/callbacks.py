@@ -1,0 +1,89 @@
+"""The user's code in the backward pass, such as hooks. It runs for one sample after another."""
+
+import contextlib
+import functools
+import operator
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from psg.transforms import containers, torch_internals
+from psg.transforms.enclosed import Enclosed
+from psg.transforms.ledger import Ledger
+from psg.transforms.reach import Reach, Rows
+from psg.transforms.signals import Stop
+
+Hook = Callable[[Tensor], Tensor | None]
+_LEVEL = 1  # a model's pass is the outermost
+
+
+def for_each_sample(mode: Enclosed, code: Sequence[Any], body: Callable[[int], None]) -> None:
+    """Calls `body(position)`, which runs `code`.
+
+    In the loop one sample meets all callbacks before the next does, and here it is the other way round. That shows
+    only where one callback leaves a value for another, so a second one that can reach such a value stops the pass.
+    """
+    ledger = mode.ledger
+    reach = Reach(code, Rows(_LEVEL))
+    if not ledger.edited.isdisjoint(reach.seen):
+        raise Stop(f"{mode.what} may read what another hook has stored for the sample")
+    contents: dict[int, tuple[Any, Any]] = {}
+    for position in range(ledger.size):
+        reach.enter(position)
+        try:
+            with mode.differentiating(position):
+                body(position)
+        finally:
+            edits = reach.leave()
+        for container, before, after in edits:
+            if type(container) is list and len(after) > len(before) and all(map(operator.is_, before, after)):
+                contents.setdefault(id(container), (container, list(before)))[1].extend(after[len(before) :])
+            else:
+                contents[id(container)] = container, after
+                ledger.edited.add(reach.identity(container))
+    if not ledger.repeats:
+        for container, content in contents.values():
+            containers.refill(container, content)
+        reach.write_cells()
+
+
+def looped(ledger: Ledger, hook: Hook, dim: int, grad: Tensor | None) -> Tensor | None:
+    """What a gradient with its samples along `dim` is after the hook."""
+    if grad is None:
+        return None
+    mode = Enclosed(ledger, "a gradient hook")
+    rows = list(grad.unbind(dim))
+
+    def body(position: int) -> None:
+        mode.mark(rows[position])
+        row = rows[position].clone()  # the hook may write to it
+        result = hook(row)
+        if result is not None and (result.shape, result.dtype) != (row.shape, row.dtype):
+            raise Stop("a hook changes the shape or the dtype of its gradient")
+        rows[position] = row if result is None else result
+
+    for_each_sample(mode, (hook,), body)
+    return torch.stack(rows, dim)
+
+
+def register(ledger: Ledger, tensor: Tensor, hook: Hook) -> Any:
+    """`register_hook` for a vmapped tensor. Call it below the level."""
+    physical, dim = torch_internals.unwrap(tensor, _LEVEL)
+    assert dim is not None
+    return physical.register_hook(functools.partial(looped, ledger, hook, dim))
+
+
+@contextlib.contextmanager
+def taken_from(parameters: Mapping[str, Tensor]) -> Iterator[dict[str, list[Hook]]]:
+    """Takes the gradient hooks off the parameters, where a loop inside the pass would show them a part of the total."""
+    tables = {name: table for name, p in parameters.items() if (table := torch_internals.gradient_hooks(p))}
+    saved = {name: dict(table) for name, table in tables.items()}
+    for table in tables.values():
+        table.clear()
+    try:
+        yield {name: list(table.values()) for name, table in saved.items()}
+    finally:
+        for name, table in tables.items():
+            table.update(saved[name])

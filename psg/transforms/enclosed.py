@@ -1,0 +1,136 @@
+"""The mode of a loop inside a vmapped pass. It stops code whose effects would reach beyond its sample's turn."""
+
+import itertools
+from collections.abc import Collection
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from psg.transforms import torch_internals
+from psg.transforms.draws import Draws
+from psg.transforms.ledger import Ledger
+from psg.transforms.ops import Function, Kind, Op, tensors_in, written_by
+from psg.transforms.single import Single
+
+_BIRTH = "_psg_birth"
+_ALIASES = ("detach", "data", "view")  # their results may share memory without being views in autograd's eyes
+_MAKERS = (Kind.COMPUTE, Kind.DETACH, Kind.FOREIGN, Kind.AUTOGRAD)
+_MAY_DRAW = ("dropout", "attention", "gumbel", "rrelu")  # in the names of torch's Python functions
+_numbers = itertools.count()
+
+
+class _Birth(NamedTuple):
+    """Where a tensor was made. It is stored as a plain tuple, since the tensor may be cached and then saved."""
+
+    ledger: int
+    loop: int
+    position: int
+    private: bool  # it may depend on the sample
+    owns: bool  # its memory was made there too
+
+
+def has_escaped(tensor: Tensor, ledger: Ledger) -> bool:
+    """For a tensor outside all loops: whether it is one sample's, which left its loop by a way that was not seen."""
+    birth = getattr(tensor, _BIRTH, None)
+    return birth is not None and birth[0] == ledger.number and birth[3]
+
+
+class Enclosed(Single):
+    def __init__(self, ledger: Ledger, what: str, draws: Draws | None = None) -> None:
+        super().__init__(ledger)
+        self.what, self._draws, self._number = what, draws, next(_numbers)
+        self.outside: list[Collection[int]] = []  # the ids of tensors from before the loop
+        self._has_read = self._drawing = False
+
+    def turn_to(self, position: int) -> None:
+        super().turn_to(position)
+        self._has_read = False
+
+    def mark(self, tensor: Tensor, *, private: bool = True, owns: bool = False, position: int | None = None) -> None:
+        at = self.position if position is None else position
+        setattr(tensor, _BIRTH, (self.ledger.number, self._number, at, private, owns))
+
+    def _birth(self, tensor: Tensor) -> _Birth | None:
+        birth = getattr(tensor, _BIRTH, None)
+        return _Birth(*birth) if birth and birth[:2] == (self.ledger.number, self._number) else None
+
+    def made(self, tensor: Tensor) -> bool:
+        return self._birth(tensor) is not None
+
+    def check_origin(self, tensor: Tensor, position: int) -> None:
+        """For a result of the sample at `position`."""
+        self.position = position
+        self._is_private(tensor)
+
+    def is_common(self, tensor: Tensor) -> bool:
+        """Whether it was made here without a look at the sample."""
+        return (birth := self._birth(tensor)) is not None and not birth.private
+
+    def owns(self, tensor: Tensor) -> bool:
+        birth = self._birth(torch_internals.base_of(torch_internals.nesting(tensor)[-1]))
+        return birth is not None and birth.owns and birth.position == self.position
+
+    def _is_from_outside(self, tensor: Tensor) -> bool:
+        return id(tensor) in self.ledger.names or any(id(tensor) in ids for ids in self.outside)
+
+    def run(self, func: Function, op: Op, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        tensors = list(tensors_in((*args, *kwargs.values())))
+        private = sum(map(self._is_private, tensors)) > 0 or self._has_read or op.random
+        targets = written_by(op, args, kwargs)
+        if not self.backwards:
+            self._check_effects(op, args, kwargs, tensors, targets)
+        if private and op.kind in (Kind.READ, Kind.PHYSICAL):
+            self._has_read = True
+        result = self._watching_draws(func, op, args, kwargs)
+        for target in targets if private else ():
+            for tensor in (target, torch_internals.base_of(target)):
+                if birth := self._birth(tensor):
+                    self.mark(tensor, owns=birth.owns)
+        if op.kind in _MAKERS:
+            owns = op.name not in _ALIASES or not tensors or self.owns(tensors[0])
+            for tensor in (result,) if type(result) is Tensor else tensors_in((result,)):
+                if not any(tensor is given for given in tensors):
+                    self.mark(tensor, private=private, owns=owns)
+        return result
+
+    def _is_private(self, tensor: Tensor) -> bool:
+        birth = getattr(tensor, _BIRTH, None)
+        if birth is None or birth[0] != self.ledger.number:
+            if torch_internals.is_batched(tensor) and torch_internals.current_level() is None:
+                self.stop(f"{self.what} reads a tensor of the whole batch from a place that psg cannot reach")
+            return tensor.requires_grad
+        if birth[3] and (birth[2] != self.position or (birth[1] != self._number and not self.backwards)):
+            self.stop(f"{self.what} reads a tensor that an earlier turn of a loop has left behind")
+        return bool(birth[3])
+
+    def _check_effects(self, op: Op, args: Any, kwargs: dict[str, Any], tensors: list[Tensor], targets: Any) -> None:
+        if not all(map(self.owns, targets)) and torch_internals.current_level() is None:
+            self.stop(f"{self.what} writes to a tensor that it did not make")
+        if op.kind is Kind.AUTOGRAD:
+            if op.name == "grad":
+                tensors = list(tensors_in((args[1] if len(args) > 1 else kwargs.get("inputs"),)))
+            elif op.name.startswith("requires_grad") and tensors[0].requires_grad and all(args[1:]):
+                return
+            if op.name == "backward" or any(map(self._is_from_outside, tensors)):
+                self.stop(f"{op.name.rstrip('=')} in {self.what} needs the graph around it")
+        elif op.name in ("grad_fn", "is_leaf") and tensors[0].requires_grad:
+            if id(tensors[0]) not in self.ledger.names and self._is_from_outside(tensors[0]):
+                self.stop(f"{op.name} in {self.what} needs the graph around it")
+
+    def _watching_draws(self, func: Function, op: Op, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        may_draw = op.random or op.kind is Kind.FOREIGN or (op.body and any(word in op.name for word in _MAY_DRAW))
+        if not may_draw or self._draws is None or self._drawing or self.backwards:
+            return super().run(func, op, args, kwargs)
+        self._draws.before_draw(op.name, (*args, *kwargs.values()))
+        self._drawing = True
+        try:
+            return super().run(func, op, args, kwargs)
+        finally:
+            self._drawing = False
+            self._draws.after_draw()
+
+
+def all_alike(rows: Collection[Tensor]) -> bool:
+    first = next(iter(rows))
+    return all(row.shape == first.shape and row.dtype == first.dtype and torch.equal(row, first) for row in rows)

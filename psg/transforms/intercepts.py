@@ -1,0 +1,114 @@
+"""Calls that no torch function mode hears of, or hears of too late: modules, `autograd.Function`s and checkpoints.
+
+While a call is under way they are routed through here. Other threads, which have none of psg's modes, are unaffected.
+"""
+
+import contextlib
+import functools
+import threading
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.utils import checkpoint
+
+from psg.transforms import torch_internals
+from psg.transforms.guard import Guard
+from psg.transforms.levels import Level
+from psg.transforms.model_mode import ModelBatching
+from psg.transforms.ops import tensors_in
+from psg.transforms.ragged import Ragged
+
+_Function = torch.autograd.Function
+
+
+def _innermost() -> Level | Guard | None:
+    return next((mode for mode in reversed(torch_internals.modes()) if isinstance(mode, Level | Guard)), None)
+
+
+def _apply(original: Callable[..., Any], cls: Any, *args: Any, **kwargs: Any) -> Any:
+    mode = _innermost()
+    if cls is checkpoint.CheckpointFunction and isinstance(mode, ModelBatching | Guard):
+        return _reentrant(*args)
+    if isinstance(mode, ModelBatching) and mode.is_innermost() and (reason := _obstacle(cls, args)):
+        return mode.loop(f"{cls.__name__}.apply", reason, (original, cls.forward, cls.backward), args, kwargs)
+    return original(*args, **kwargs)
+
+
+def _obstacle(cls: Any, args: Iterable[Any]) -> str | None:
+    has_rule = (cls.vmap is not _Function.vmap) != cls.generate_vmap_rule
+    if cls.setup_context is _Function.setup_context or not has_rule:
+        return "it has no vmap rule"
+    return "the shape of its input differs between samples" if Ragged in map(type, tensors_in(args)) else None
+
+
+def _reentrant(function: Callable[..., Any], preserve_rng_state: bool, *args: Any) -> Any:
+    """Its backward adds to `.grad`. The other kind of checkpoint gives the same gradients through the graph."""
+    if not torch.is_grad_enabled():
+        return function(*args)
+    checkpoint.check_backward_validity(args)
+    if any(isinstance(arg, Tensor) and arg.requires_grad for arg in args):
+        return checkpoint.checkpoint(function, *args, use_reentrant=False)
+    with torch.no_grad():
+        return function(*args)
+
+
+def _checkpoint(function: Any, args: Any, kwargs: dict[str, Any], context_fn: Any) -> Iterator[None] | None:
+    mode = _innermost()
+    if not (isinstance(mode, ModelBatching) and mode.is_innermost() and not mode.differentiating):
+        return None
+
+    def around() -> Iterator[None]:
+        if not torch.is_grad_enabled():
+            yield
+            return
+        contexts = () if context_fn is checkpoint.noop_context_fn else context_fn()
+        # A selective policy only trades memory for time, and matches ops by their order, which psg's own would upset.
+        contexts = () if any(map(torch_internals.is_selective_checkpointing, contexts)) else contexts
+        with mode.checkpointed(function, args, kwargs, contexts):
+            yield
+
+    mode.unfinished.append(generator := around())
+    return generator
+
+
+class _Patches:
+    """In place for as long as any thread is inside."""
+
+    def __init__(self) -> None:
+        self._lock, self._users, self._stack = threading.Lock(), 0, contextlib.ExitStack()
+
+    def __enter__(self) -> None:
+        with self._lock:
+            if not self._users:
+                self._stack.enter_context(torch_internals.function_apply_through(_apply))
+                self._stack.enter_context(torch_internals.checkpoint_through(_checkpoint))
+            self._users += 1
+
+    def __exit__(self, *details: object) -> None:
+        with self._lock:
+            self._users -= 1
+            if not self._users:
+                self._stack.close()
+
+
+functions_and_checkpoints = _Patches()
+
+
+def _call_module(what: str, reason: str, module: nn.Module, original: Any, /, *args: Any, **kwargs: Any) -> Any:
+    mode = _innermost()
+    if isinstance(mode, ModelBatching) and mode.is_innermost():
+        return mode.loop(what, reason, (original, module), args, kwargs)
+    return original(*args, **kwargs)
+
+
+@contextlib.contextmanager
+def modules_looped(reasons: Mapping[str, str], modules: Mapping[str, nn.Module]) -> Iterator[None]:
+    with contextlib.ExitStack() as stack:
+        for name, reason in reasons.items():
+            call = functools.partial(_call_module, f"module {name!r} ({type(modules[name]).__name__})", reason)
+            stack.enter_context(
+                torch_internals.module_call_through(modules[name], functools.partial(call, modules[name]))
+            )
+        yield

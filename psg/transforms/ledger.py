@@ -1,0 +1,104 @@
+"""A pass's account of gradients: every term goes through here on its way to the sink."""
+
+import contextlib
+import itertools
+from collections.abc import Collection, Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from psg.transforms import torch_internals
+from psg.transforms.job import Gathering, Job, Sink, Use
+from psg.transforms.lessons import Lessons
+from psg.transforms.signals import Stop
+from psg.transforms.state import ModelState
+
+_numbers = itertools.count()
+
+
+class Ledger:
+    def __init__(
+        self, job: Job, state: ModelState, lessons: Lessons, sink: Sink, size: int, hooked: Collection[str] = ()
+    ) -> None:
+        """`hooked` are the parameters whose gradient hooks are to be run here, on each sample's total."""
+        self.job, self.state, self.lessons, self.sink, self.size = job, state, lessons, sink, size
+        self.names = {id(parameter): name for name, parameter in job.parameters.items()}
+        self.number = next(_numbers)
+        self.uses: list[Use] = []
+        self.loops: dict[str, str] = {}  # what ran one sample at a time, and why
+        self.hooked = hooked
+        self.running = False  # the pass's own backward pass is under way
+        self.repeats = False  # another will follow it
+        self.muted = False  # a backward pass that the loss started is under way
+        self.edited: set[int] = set()  # as in callbacks.py
+        self.large: set[int] | None = None  # as in single.py
+        self._totals: dict[str, Tensor] = {}
+        self._completed: set[str] = set()
+
+    def deliver(self, name: str, term: Any, detail: str, route: str = "rule") -> None:
+        if self.muted:
+            return
+        if name in self._completed or not self.running:
+            raise Stop(f"{name} takes part in a second backward pass")
+        self.uses.append(Use(name, route, detail))
+        if name in self.hooked:
+            dense = self.sink.dense(term, self.job.parameters[name].detach())
+            self._totals[name] = self._totals[name] + dense if name in self._totals else dense
+        else:
+            self.sink.add(name, term)
+
+    def complete(self, name: str, dense: Tensor | None) -> None:
+        """A hook for a stand-in, which autograd reaches after all its uses. Without `dense`, rules have brought all."""
+        if dense is None and not self.muted and name not in self.hooked:
+            self._completed.add(name)
+            self.sink.complete(name)
+
+    def take_totals(self) -> dict[str, Tensor]:
+        """Those of the hooked parameters."""
+        totals, self._totals = self._totals, {}
+        return totals
+
+    @contextlib.contextmanager
+    def backward(self, *, repeats: bool = False) -> Iterator[None]:
+        self.running, self.repeats, self.edited, self._completed = True, repeats, set(), set()
+        try:
+            yield
+        finally:
+            self.running = False
+
+    def note_loop(self, what: str, reason: str, names: Collection[str] = ()) -> None:
+        self.loops.setdefault(what, reason)
+        self.uses += [Use(name, "loop", reason) for name in names]
+
+
+class Tray:
+    """Holds the terms that a loop finds for single samples, until it has run them all."""
+
+    def __init__(self, ledger: Ledger) -> None:
+        self._ledger = ledger
+        self._held: dict[str, Gathering] = {}
+        self._reached: dict[str, set[int]] = {}
+
+    def add(self, position: int, name: str, term: Any) -> None:
+        ledger = self._ledger
+        if name not in self._held:
+            self._held[name] = ledger.sink.gather(ledger.job.parameters[name].detach(), ledger.size)
+        self._held[name].add(position, term)
+        if name in ledger.hooked:
+            self._reached.setdefault(name, set()).add(position)
+
+    def add_gradient(self, position: int, name: str, gradient: Tensor | None) -> None:
+        if gradient is not None:
+            dense = gradient if gradient.layout is torch.strided else gradient.to_dense()
+            self.add(position, name, dense.detach().unsqueeze(0))
+
+    def flush(self, reason: str) -> None:
+        for name, positions in self._reached.items():
+            if len(positions) < self._ledger.size:
+                raise Stop(f"{name} has a gradient hook, and only some samples use it")
+        with torch.no_grad(), torch_internals.modes_disabled(), torch_internals.autocast_disabled():
+            while self._held:
+                name, held = self._held.popitem()
+                for term in held.terms():
+                    self._ledger.deliver(name, term, reason, "loop")

@@ -1,0 +1,86 @@
+"""What calls have found that a model needs, so that a steady step does not fail first.
+
+A lesson only ever picks a slower way to the same answer, so one that is out of date costs time and nothing else.
+"""
+
+import copy
+import re
+import weakref
+from collections.abc import Hashable, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from torch import nn
+
+from psg.transforms import torch_internals
+from psg.transforms.job import Job
+
+_MAX_SETTINGS = 8  # for each model
+_SIBLINGS = 3  # so many numbered modules of a kind speak for the rest
+
+
+@dataclass
+class Lessons:
+    whole: str | None = None  # why the whole loss is looped
+    modules: dict[str, str] = field(default_factory=dict)  # the looped ones, and why
+    sites: set[Any] = field(default_factory=set)  # as in fresh.py
+    plain: set[str] = field(default_factory=set)  # parameters that must stay in autograd's graph, and so have no rule
+    derives: bool = True  # whether views and functions of weights may be shared by all samples
+    rules_in_loops: bool = True
+    repeats: bool = True  # whether a second backward pass gives the same gradients
+
+    def copy(self) -> "Lessons":
+        new = copy.copy(self)
+        new.modules, new.sites, new.plain = dict(self.modules), set(self.sites), set(self.plain)
+        return new
+
+    def loop_innermost(self, running: Sequence[nn.Module], modules: dict[str, nn.Module], reason: str) -> bool:
+        """Picks the last of the `running` modules that is outside all looped ones. False if that is the model."""
+        names = {id(module): name for name, module in modules.items()}
+        chosen = ""
+        for name in (names.get(id(module), "") for module in running):
+            if name in self.modules:
+                break
+            chosen = name or chosen
+        if not chosen:
+            return False
+        self.modules[chosen] = reason
+        for name in self._alike(chosen, modules):
+            self.modules.setdefault(name, reason)
+        return True
+
+    def _alike(self, chosen: str, modules: dict[str, nn.Module]) -> list[str]:
+        """Modules that would fail in turn, each at the cost of a forward pass."""
+        if torch_internals.has_backward_hooks(modules[chosen]):
+            return [name for name, module in modules.items() if name and torch_internals.has_backward_hooks(module)]
+        pattern, kind = re.sub(r"\d+", "", chosen), type(modules[chosen])
+        siblings = [name for name, m in modules.items() if type(m) is kind and re.sub(r"\d+", "", name) == pattern]
+        return list(filter(None, siblings)) if sum(name in self.modules for name in siblings) >= _SIBLINGS else []
+
+
+_NONE = Lessons()
+_by_model: dict[int, dict[Hashable, Lessons]] = {}
+
+
+def _setting(job: Job) -> Hashable:
+    """What most often changes the path that a forward pass takes."""
+    modules = job.modules.values()
+    kinds = tuple(zip(job.modules, map(type, modules), (module.training for module in modules), strict=True))
+    return job.loss_key, kinds, tuple(job.parameters), tuple(map(torch_internals.count_module_hooks, modules))
+
+
+def recall(job: Job) -> Lessons:
+    known = _by_model.get(id(job.model))
+    return known.get(_setting(job), _NONE).copy() if known else Lessons()
+
+
+def remember(job: Job, lessons: Lessons) -> None:
+    if lessons == _NONE:
+        return
+    if id(job.model) not in _by_model:
+        _by_model[id(job.model)] = {}
+        weakref.finalize(job.model, _by_model.pop, id(job.model))
+    known = _by_model[id(job.model)]
+    known[_setting(job)] = lessons
+    if len(known) > _MAX_SETTINGS:
+        del known[next(iter(known))]

@@ -1,0 +1,161 @@
+"""The Python objects that a call can reach, where each sample must find its own values and may leave its own edits."""
+
+import contextlib
+import enum
+import functools
+from collections import deque
+from collections.abc import Iterable, Sequence
+from types import CellType, FunctionType, MethodType, ModuleType
+from typing import Any
+
+from torch import Tensor, nn
+
+from psg.transforms import containers, torch_internals
+from psg.transforms.containers import CONTAINERS
+from psg.transforms.ragged import Ragged, rows_of
+from psg.transforms.unread import Unread
+
+# What lies beyond is not followed. A varying tensor from there stops the pass when it is used, as does one left there.
+_MAX_VALUES = 20_000
+_MAX_LENGTH = 2048
+_ATOMS = frozenset((int, float, bool, complex, str, bytes, type(None)))
+
+
+def is_fixture(value: Any) -> bool:
+    """Whether it belongs to the program, not to its data."""
+    return isinstance(value, type | ModuleType | enum.Enum)
+
+
+def rebuilt(like: tuple[Any, ...], items: Iterable[Any]) -> tuple[Any, ...]:
+    return tuple.__new__(type(like), items) if hasattr(like, "_fields") else type(like)(items)
+
+
+def _is_library(module: str | None) -> bool:
+    return (module or "").partition(".")[0] in ("psg", "logging", "threading")
+
+
+class Rows:
+    """Each sample's part of the values that vary. Use it below the vmap level."""
+
+    def __init__(self, level: int) -> None:
+        self.level = level
+        self.sources: dict[int, Any] = {}  # of each part
+        self._parts: dict[int, Sequence[Any]] = {}
+
+    def varies(self, value: Any) -> bool:
+        if (kind := type(value)) is Tensor:
+            return torch_internals.level_of(value) == self.level
+        return kind is Ragged or kind is Unread or (issubclass(kind, tuple) and any(map(self.varies, value)))
+
+    def of(self, value: Any, position: int) -> Any:
+        if id(value) not in self._parts:
+            if not self.varies(value):
+                return value
+            if issubclass(type(value), tuple):
+                return rebuilt(value, [self.of(item, position) for item in value])
+            parts = self._parts[id(value)] = value._rows() if type(value) is Unread else self._split(value)
+            self.sources.update(dict.fromkeys(map(id, parts), value))
+        return self._parts[id(value)][position]
+
+    def _split(self, tensor: Tensor) -> Sequence[Tensor]:
+        return rows_of(tensor, self.level) or ()
+
+
+class Reach:
+    """Follows attributes, items, closures and the globals that functions name."""
+
+    def __init__(self, roots: Iterable[Any], rows: Rows) -> None:
+        self._rows = rows
+        self.seen: dict[int, Any] = {}
+        self._filled: list[tuple[Any, Any]] = []
+        self._empty: list[Any] = []
+        self._cells: list[tuple[CellType, list[Any]]] = []  # each with the list that stands for it
+        self._varying: list[tuple[Any, Any]] = []
+        pending = deque(roots)
+        while pending and len(self.seen) < _MAX_VALUES:
+            value = pending.popleft()
+            if type(value) not in _ATOMS and id(value) not in self.seen:
+                self.seen[id(value)] = value
+                if type(value) in CONTAINERS and not value:
+                    self._empty.append(value)
+                else:
+                    pending.extend(self._inside(value))
+        self._watch = containers.Watch(self._filled, self._empty)
+
+    def _inside(self, value: Any) -> Iterable[Any]:
+        kind = type(value)
+        if kind is Unread or issubclass(kind, Tensor):
+            return ()
+        if issubclass(kind, (*CONTAINERS, tuple)):
+            attributes = () if kind in CONTAINERS else (getattr(value, "__dict__", None),)
+            if len(value) > _MAX_LENGTH:
+                return ()
+            return (*(value if issubclass(kind, tuple) else self._hold(value)), *attributes)
+        if kind is FunctionType:
+            return self._used_by(value)
+        if kind is MethodType:
+            return value.__self__, value.__func__
+        if kind is functools.partial:
+            return value.func, value.args, value.keywords
+        if kind is CellType:
+            try:
+                self._cells.append((value, holder := [value.cell_contents]))
+            except ValueError:
+                return ()
+            return self._hold(holder)
+        if is_fixture(value) or _is_library(kind.__module__):
+            return ()
+        return getattr(value, "__dict__", None), kind.forward if issubclass(kind, nn.Module) else None
+
+    @staticmethod
+    def _used_by(function: FunctionType) -> Iterable[Any]:
+        home = function.__globals__.get("__name__")
+        if _is_library(home):
+            return ()
+        named = (function.__globals__.get(name) for name in function.__code__.co_names)
+        data = [value for value in named if type(value) in CONTAINERS and not str(home).startswith("torch.")]
+        return *(function.__closure__ or ()), function.__defaults__, *data
+
+    def _hold(self, container: Any) -> Iterable[Any]:
+        self._filled.append(pair := (container, containers.snapshot(container)))
+        values = pair[1].values() if isinstance(container, dict) else pair[1]
+        if not isinstance(container, set) and any(map(self._rows.varies, values)):
+            self._varying.append(pair)
+        return values  # type: ignore[no-any-return]
+
+    def for_sample(self, content: Any, position: int) -> Any:
+        if isinstance(content, dict):
+            return {key: self._rows.of(value, position) for key, value in content.items()}
+        return [self._rows.of(value, position) for value in content]
+
+    def enter(self, position: int) -> None:
+        """Puts a sample's values in the place of all that vary."""
+        self._given = {id(container): self.for_sample(content, position) for container, content in self._varying}
+        for container, _ in self._varying:
+            containers.refill(container, self._given[id(container)])
+        self.write_cells()
+
+    def leave(self) -> list[tuple[Any, Any, Any]]:
+        """Puts everything back. Returns each container that the sample edited, with its content before and after."""
+        for cell, holder in self._cells:
+            with contextlib.suppress(ValueError):  # the variable was deleted
+                holder[0] = cell.cell_contents
+        edits = []
+        for container, content in self._varying:
+            if containers.edited(container, self._given[id(container)]):
+                edits.append((container, content, containers.snapshot(container)))
+            containers.refill(container, content)
+        for container, content in self._watch.edits():
+            edits.append((container, content, containers.snapshot(container)))
+            containers.refill(container, content)
+        self.write_cells()
+        return edits
+
+    def identity(self, container: Any) -> int:
+        """Its key in `seen`."""
+        return next((id(cell) for cell, holder in self._cells if holder is container), id(container))
+
+    def write_cells(self) -> None:
+        """Call it after refilling containers, since some stand for a closure's variables."""
+        for cell, holder in self._cells:
+            cell.cell_contents = holder[0]

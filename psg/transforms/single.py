@@ -1,0 +1,194 @@
+"""The mode of the loops, where code runs for one sample on the real parameters.
+
+Large weights still go through the built-in rules, so that their gradients stay factored.
+"""
+
+import contextlib
+import functools
+from collections.abc import Iterator, Sequence
+from typing import Any, NoReturn
+
+import torch
+from torch import Tensor
+
+from psg.transforms import derived, rule_calls, torch_internals, trees
+from psg.transforms.guard import Guard, refuse_accumulation
+from psg.transforms.ledger import Ledger, Tray
+from psg.transforms.ops import Function, Kind, Op, describe, tensors_in
+from psg.transforms.registry import RULES, Rule, VmapInfo
+from psg.transforms.signals import Stop, is_final
+from psg.transforms.weights import Deliver, Owner, stand_in
+
+LARGE = 1 << 16  # values in a weight. Below that, autograd's dense gradient is the quicker way.
+_ONE = VmapInfo(1)
+_METADATA = Kind.METADATA
+_PLAIN = (Tensor, torch.nn.Parameter)
+
+
+class _Anywhere:
+    """Factors outlive their sample's turn, and the next sample may write to any memory."""
+
+    def __contains__(self, address: object) -> bool:
+        return True
+
+
+class Single(Guard):
+    def __init__(self, ledger: Ledger) -> None:
+        super().__init__(ledger.state)
+        self.ledger, self.tray, self.position = ledger, Tray(ledger), 0
+        self.tapped = False  # some rule has attached a factor
+        if ledger.large is None:
+            parameters = ledger.job.parameters.values() if ledger.lessons.rules_in_loops else ()
+            with torch_internals.modes_disabled():
+                ledger.large = {id(p) for p in parameters if p.numel() >= LARGE and _suits_rules(p)}
+        self._large = set(ledger.large)
+        self._views: dict[int, tuple[Tensor, Tensor]] = {}  # of large weights, each with its parameter
+        self.backwards = False  # a sample's backward pass is under way
+        self._inside: Function | None = None
+        self._stopped: tuple[str, bool] | None = None
+
+    def turn_to(self, position: int) -> None:
+        self._large.difference_update(self._views)
+        self.position, self._views = position, {}
+
+    def stop(self, reason: str, *, retry: bool = False) -> NoReturn:
+        self._stopped = self._stopped or (reason, retry)
+        raise Stop(self._stopped[0], retry=self._stopped[1])
+
+    def raise_if_stopped(self) -> None:
+        """A bare `except:` in the user's code may have swallowed the signal."""
+        if self._stopped:
+            self.stop("")
+
+    def without_rules(self) -> NoReturn:
+        self.ledger.lessons.rules_in_loops = False
+        self.stop("the code needs its weights in autograd's graph", retry=True)
+
+    @contextlib.contextmanager
+    def blaming_rules(self) -> Iterator[None]:
+        """An error counts as the user's only where no rule has had a part in it."""
+        try:
+            yield
+        except RuntimeError as error:
+            if not self.tapped or is_final(error):
+                raise
+        else:
+            self.raise_if_stopped()
+            return
+        self.without_rules()
+
+    def __torch_function__(self, func: Function, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        op = describe(func)
+        if op.kind is _METADATA:
+            return func(*args, **kwargs) if kwargs else func(*args)
+        return self.run(func, op, args, kwargs or {})
+
+    def run(self, func: Function, op: Op, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        self.inspect(op, args, kwargs)
+        if op.kind is Kind.AUTOGRAD and op.name in ("grad", "backward"):
+            return self._inner_backward(func, args, kwargs)
+        if not self._large or not any(id(t) in self._large for t in tensors_in((*args, *kwargs.values()))):
+            return func(*args, **kwargs)
+        if op.name == "register_hook" or (op.name in ("retain_grad", "grad_fn") and id(args[0]) in self._views):
+            self.without_rules()
+        if op.kind is not Kind.COMPUTE or not self._may_use_rules():
+            return func(*args, **kwargs)
+        if op.name in derived.VIEWS:
+            return self._view(args[0], func(*args, **kwargs)) if args else func(**kwargs)
+        rule = RULES.get(op.function)
+        if rule and rule.is_built_in and (result := self._by_rule(rule, func, args, kwargs)) is not NotImplemented:
+            return result
+        if op.body is None or func is self._inside or torch_internals.any_autocast_enabled():
+            return func(*args, **kwargs)
+        outer, self._inside = self._inside, func
+        try:
+            with self:
+                return op.body(*args, **kwargs)
+        finally:
+            self._inside = outer
+
+    def _inner_backward(self, func: Function, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if self.tapped:
+            self.without_rules()
+        result = func(*args, **kwargs)
+        if self.backwards and describe(func).name == "backward":
+            refuse_accumulation(self.ledger.job.parameters)
+        return result
+
+    def _may_use_rules(self) -> bool:
+        """Not where the code may run again for its backward pass, which must then save the same tensors."""
+        return (
+            torch.is_grad_enabled()
+            and not self.backwards
+            and torch_internals.current_level() is None
+            and not torch_internals.forward_mode_active()
+            and torch_internals.saved_tensor_hooks_owner() in (None, "psg")
+        )
+
+    def _view(self, source: Tensor, result: Any) -> Any:
+        if id(source) in self._large:
+            parameter = self._views[id(source)][1] if id(source) in self._views else source
+            for view in tensors_in((result,)):
+                aliases = torch_internals.address(view) == torch_internals.address(parameter)
+                if view is not source and aliases and view.requires_grad:
+                    self._views[id(view)] = view, parameter
+                    self._large.add(id(view))
+        return result
+
+    def _by_rule(self, rule: Rule, func: Function, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        bound, rest = rule.bind(args, kwargs)
+        if any(True for _ in tensors_in(rest.values())) or any(type(t) not in _PLAIN for t in tensors_in(bound)):
+            return NotImplemented
+        if any(t.layout is not torch.strided or t.is_nested for t in tensors_in(bound)):
+            return NotImplemented
+        batched: list[Tensor] = []
+        physical, in_dims = self._as_batch_of_one(bound, batched)
+        result = rule_calls.run(rule, func, _ONE, in_dims, physical, rest, batched)
+        if result is NotImplemented:
+            return result
+        self.tapped = True
+        dims, (leaves, spec) = rule.check_result(result, 1), trees.flatten(result[0])
+        return trees.unflatten([v if d is None else v.squeeze(d) for v, d in zip(leaves, dims, strict=True)], spec)
+
+    def _as_batch_of_one(self, values: Any, batched: list[Tensor]) -> tuple[tuple[Any, ...], tuple[Any, ...]]:
+        items, dims = [], []
+        for value in values:
+            dim: Any = None
+            if id(value) in self._large or (id(value) in self.ledger.names and _suits_rules(value)):
+                value, dim = self._stand_in(value), 0
+                batched.append(value)
+            elif type(value) in (list, tuple) and any(True for _ in tensors_in(value)):
+                value, dim = map(type(value), self._as_batch_of_one(value, batched))
+            items.append(value)
+            dims.append(dim)
+        return tuple(items), tuple(dims)
+
+    def _stand_in(self, weight: Tensor) -> Tensor:
+        deliver: Deliver = functools.partial(self._deliver, self.position)
+        value, parameter = weight.detach(), weight
+        if id(weight) in self._views:
+            parameter = self._views[id(weight)][1]
+            deliver = derived.through_view(self.ledger.sink, value, parameter.detach(), deliver)
+        return stand_in(weight.unsqueeze(0), Owner(self.ledger.names[id(parameter)], value, deliver, 0, _Anywhere()))
+
+    def _deliver(self, position: int, name: str, term: Any, rule: str) -> None:
+        if not self.backwards:
+            self.without_rules()
+        self.tray.add(position, name, term)
+
+    @contextlib.contextmanager
+    def differentiating(self, position: int) -> Iterator[None]:
+        """Surrounds a sample's backward pass."""
+        self.turn_to(position)
+        self.backwards = True
+        try:
+            with self:
+                yield
+        finally:
+            self.backwards = False
+        self.raise_if_stopped()
+
+
+def _suits_rules(parameter: Tensor) -> bool:
+    plain = type(parameter) in _PLAIN and parameter.layout is torch.strided
+    return plain and parameter.requires_grad and not torch_internals.gradient_hooks(parameter)
