@@ -104,5 +104,5 @@ def explain(
     with torch.random.fork_rng([] if on_cpu else [job.device], device_type="cuda" if on_cpu else job.device.type):
         ladder.run()
     loops = [f"Looped because {reason}." for reason in ladder.loops]
-    loops += [f"Looped because {reason}: {part}." for part, reason in ladder.parts.items()]
+    loops += [f"Looped {part}: {reason}." for part, reason in ladder.parts.items()]
     return Explanation(job, ladder.uses, loops, chosen.name, planner)

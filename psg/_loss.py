@@ -39,7 +39,7 @@ def key(loss_fn: Any, depth: int = 2) -> Hashable:
     function = getattr(loss_fn, "func", loss_fn) if isinstance(loss_fn, functools.partial) else loss_fn
     function = function.__func__ if inspect.ismethod(function) else function
     if not inspect.isfunction(function):
-        return type(function)
+        return type(function).__qualname__
     inner = gc.get_referents(*function.__closure__ or ()) if depth else ()
     return function.__code__, *(key(value, depth - 1) for value in inner if inspect.isfunction(value))
 

@@ -11,6 +11,7 @@ import psg
 from psg.transforms.registry import RULES
 from tests.layers import LAYERS, build, parameter
 from tests.oracle import Net, assert_equal, check, loop, probe, probed
+from tests.rules.test_experts import experts
 
 
 def doubles(*shape):
@@ -182,4 +183,5 @@ def test_every_built_in_rule_has_a_case(monkeypatch):
         psg.explain(*build(name, torch.float32), probed)
     test_attention("heads")
     test_cross_entropy("NC", "hard", "mean", False, 0.0)
+    psg.explain(*experts()[::2], probed)
     assert not untested

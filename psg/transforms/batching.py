@@ -63,8 +63,9 @@ def vmapped(
         finally:
             for outer in around:
                 outer.covered -= 1
-            for each in (*around, mode):
-                each.raise_if_stopped()
+            for outer in around:
+                outer.raise_if_stopped()
+            mode.raise_if_stopped()
         mode.copies.check()
 
 

@@ -46,10 +46,10 @@ def for_each_sample(mode: Enclosed, code: Sequence[Any], body: Callable[[int], N
     if not ledger.repeats:
         for container, content in contents.values():
             containers.refill(container, content)
-        reach.write_cells()
+        reach.write_slots()
 
 
-def looped(ledger: Ledger, hook: Hook, dim: int, grad: Tensor | None) -> Tensor | None:
+def looped(ledger: Ledger, hook: Hook, dim: int, grad: Any) -> Any:
     """What a gradient with its samples along `dim` is after the hook."""
     if grad is None:
         return None

@@ -92,6 +92,9 @@ class Enclosed(Single):
             for tensor in (result,) if type(result) is Tensor else tensors_in((result,)):
                 if not any(tensor is given for given in tensors):
                     self.mark(tensor, private=private, owns=owns)
+                    base = torch_internals.base_of(tensor)  # an op may return a view of a tensor that it made
+                    if base is not tensor and not any(base is torch_internals.base_of(given) for given in tensors):
+                        self.mark(base, private=private, owns=owns)
         return result
 
     def _is_private(self, tensor: Tensor) -> bool:
@@ -114,8 +117,8 @@ class Enclosed(Single):
                 return
             if op.name == "backward" or any(map(self._is_from_outside, tensors)):
                 self.stop(f"{op.name.rstrip('=')} in {self.what} needs the graph around it")
-        elif op.name in ("grad_fn", "is_leaf") and tensors[0].requires_grad:
-            if id(tensors[0]) not in self.ledger.names and self._is_from_outside(tensors[0]):
+        elif op.name in ("grad_fn", "is_leaf") and id(tensors[0]) not in self.ledger.names:
+            if tensors[0].requires_grad and self._is_from_outside(tensors[0]):
                 self.stop(f"{op.name} in {self.what} needs the graph around it")
 
     def _watching_draws(self, func: Function, op: Op, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:

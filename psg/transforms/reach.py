@@ -69,7 +69,8 @@ class Reach:
         self.seen: dict[int, Any] = {}
         self._filled: list[tuple[Any, Any]] = []
         self._empty: list[Any] = []
-        self._cells: list[tuple[CellType, list[Any]]] = []  # each with the list that stands for it
+        # A closure's variables and a function's defaults: the owner, the attribute, and a list that stands for it.
+        self._slots: list[tuple[Any, str, list[Any]]] = []
         self._varying: list[tuple[Any, Any]] = []
         pending = deque(roots)
         while pending and len(self.seen) < _MAX_VALUES:
@@ -99,22 +100,25 @@ class Reach:
             return value.func, value.args, value.keywords
         if kind is CellType:
             try:
-                self._cells.append((value, holder := [value.cell_contents]))
-            except ValueError:
+                return self._hold_attribute(value, "cell_contents")
+            except ValueError:  # the variable has no value yet
                 return ()
-            return self._hold(holder)
         if is_fixture(value) or _is_library(kind.__module__):
             return ()
         return getattr(value, "__dict__", None), kind.forward if issubclass(kind, nn.Module) else None
 
-    @staticmethod
-    def _used_by(function: FunctionType) -> Iterable[Any]:
+    def _used_by(self, function: FunctionType) -> Iterable[Any]:
         home = function.__globals__.get("__name__")
         if _is_library(home):
             return ()
         named = (function.__globals__.get(name) for name in function.__code__.co_names)
         data = [value for value in named if type(value) in CONTAINERS and not str(home).startswith("torch.")]
-        return *(function.__closure__ or ()), function.__defaults__, *data
+        defaults = self._hold_attribute(function, "__defaults__") if self._rows.varies(function.__defaults__) else ()
+        return *(function.__closure__ or ()), function.__defaults__, function.__kwdefaults__, *defaults, *data
+
+    def _hold_attribute(self, owner: Any, name: str) -> Iterable[Any]:
+        self._slots.append((owner, name, holder := [getattr(owner, name)]))
+        return self._hold(holder)
 
     def _hold(self, container: Any) -> Iterable[Any]:
         self._filled.append(pair := (container, containers.snapshot(container)))
@@ -133,13 +137,13 @@ class Reach:
         self._given = {id(container): self.for_sample(content, position) for container, content in self._varying}
         for container, _ in self._varying:
             containers.refill(container, self._given[id(container)])
-        self.write_cells()
+        self.write_slots()
 
     def leave(self) -> list[tuple[Any, Any, Any]]:
         """Puts everything back. Returns each container that the sample edited, with its content before and after."""
-        for cell, holder in self._cells:
+        for owner, name, holder in self._slots:
             with contextlib.suppress(ValueError):  # the variable was deleted
-                holder[0] = cell.cell_contents
+                holder[0] = getattr(owner, name)
         edits = []
         for container, content in self._varying:
             if containers.edited(container, self._given[id(container)]):
@@ -148,14 +152,14 @@ class Reach:
         for container, content in self._watch.edits():
             edits.append((container, content, containers.snapshot(container)))
             containers.refill(container, content)
-        self.write_cells()
+        self.write_slots()
         return edits
 
     def identity(self, container: Any) -> int:
         """Its key in `seen`."""
-        return next((id(cell) for cell, holder in self._cells if holder is container), id(container))
+        return next((id(owner) for owner, _, holder in self._slots if holder is container), id(container))
 
-    def write_cells(self) -> None:
+    def write_slots(self) -> None:
         """Call it after refilling containers, since some stand for a closure's variables."""
-        for cell, holder in self._cells:
-            cell.cell_contents = holder[0]
+        for owner, name, holder in self._slots:
+            setattr(owner, name, holder[0])

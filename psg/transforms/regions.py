@@ -53,7 +53,8 @@ def run(
     grad_enabled = torch.is_grad_enabled()
     with levels.below(level.number), torch_internals.saved_tensor_hooks_allowed():
         mode = Enclosed(ledger, what, level.draws)
-        inputs, call = _Inputs(level.number, mode), [tuple(args), dict(kwargs), None]
+        inputs = _Inputs(level.number, mode)
+        call: list[Any] = [tuple(args), dict(kwargs), None]  # its result is an edit like any other
         reach = Reach((call, *code), inputs)
         mode.outside = [inputs.sources, reach.seen]
         edits = []
@@ -87,7 +88,7 @@ def run(
         _watch_aliases(level, inputs, joiner)
         for container, build in plans:
             containers.refill(container, build())
-        reach.write_cells()
+        reach.write_slots()
     return call[-1]
 
 

@@ -87,6 +87,13 @@ class Single(Guard):
         self.inspect(op, args, kwargs)
         if op.kind is Kind.AUTOGRAD and op.name in ("grad", "backward"):
             return self._inner_backward(func, args, kwargs)
+        if (
+            self.tapped
+            and op.name == "grad_fn"
+            and args[0].grad_fn
+            and not torch_internals.function_of(args[0].grad_fn)
+        ):
+            self.without_rules()  # a rule's nodes are not the ones that the code expects
         if not self._large or not any(id(t) in self._large for t in tensors_in((*args, *kwargs.values()))):
             return func(*args, **kwargs)
         if op.name == "register_hook" or (op.name in ("retain_grad", "grad_fn") and id(args[0]) in self._views):
@@ -174,7 +181,8 @@ class Single(Guard):
     def _deliver(self, position: int, name: str, term: Any, rule: str) -> None:
         if not self.backwards:
             self.without_rules()
-        self.tray.add(position, name, term)
+        with torch_internals.modes_disabled():
+            self.tray.add(position, name, term)
 
     @contextlib.contextmanager
     def differentiating(self, position: int) -> Iterator[None]:

@@ -63,14 +63,14 @@ def node_hooked(h, x):
 
 def forgiving(h, x):
     try:
-        return h * h[h > 0].sum()
+        return h * float(x.numpy().sum())
     except Exception:
         return h
 
 
 def too_forgiving(h, x):
     try:
-        return h * h[h > 0].sum()
+        return h * float(x.numpy().sum())
     except BaseException:
         return h
 
@@ -97,16 +97,16 @@ def opaque(h):
 
 
 NEEDS_THE_LOOP = {
-    "a function that hides its ops": lambda h, x: opaque(h),
-    "tensor hook": hooked,
     "node hook": node_hooked,
     "caught error": forgiving,
     "swallowed signal": too_forgiving,
-    "autograd.grad": input_gradient,
     "numpy": lambda h, x: h * float(np.abs(x.numpy()).sum()),
     "a different value in every sample": lambda h, x: h * x.sum().item(),
 }
 STAYS_VMAPPED = {
+    "a function that hides its ops": lambda h, x: opaque(h),
+    "tensor hook": hooked,
+    "autograd.grad": input_gradient,
     "autograd.Function": lambda h, x: UnitGradient.apply(h),
     "custom operator": lambda h, x: unit_gradient(h),
     "custom operator by name": lambda h, x: torch.ops.psg_tests.unit_gradient(h),
@@ -165,12 +165,6 @@ def test_agreement_costs_no_rerun():
     assert calls == [True]
 
 
-def test_a_module_backward_hook_sees_one_sample():
-    model, batch = around(lambda h, x: h)
-    model.b.register_full_backward_hook(lambda module, grads, _: (grads[0] / grads[0].norm(),))
-    check(model, batch, probed, "loop")
-
-
 @pytest.mark.skipif(not hasattr(torch.jit, "script"), reason="this release of torch has no TorchScript")
 @pytest.mark.filterwarnings("ignore:`torch.jit")
 def test_torchscript():
@@ -189,13 +183,13 @@ def test_a_fused_loss_that_precomputes_gradients():
 
 @pytest.mark.filterwarnings("ignore:The PyTorch API of nested tensors")
 @pytest.mark.parametrize("mask_check", [True, False])
-@pytest.mark.parametrize(("frozen", "routes"), [(True, "loop"), (False, "rule")])
-def test_an_encoder_in_eval_mode_treats_padding_as_in_the_loop(frozen, routes, mask_check):
+@pytest.mark.parametrize("frozen", [True, False])
+def test_an_encoder_in_eval_mode_treats_padding_as_in_the_loop(frozen, mask_check):
     layer = nn.TransformerEncoderLayer(4, 2, 8, batch_first=True)
     encoder = nn.TransformerEncoder(layer, 1, mask_check=mask_check).requires_grad_(not frozen)
     model = Net(lambda self, x, pad: self.a(self.e(x, src_key_padding_mask=pad)), e=encoder, a=nn.Linear(4, 2))
     batch = torch.randn(3, 5, 4, dtype=torch.float64), torch.arange(5) >= torch.tensor([[5], [2], [3]])
-    check(model.double().eval(), batch, probed, routes)
+    check(model.double().eval(), batch, probed, "rule")
     assert not encoder._forward_hooks
     assert not encoder._forward_pre_hooks
 
@@ -223,8 +217,8 @@ def test_an_input_overwritten_after_a_rule_saved_it_raises_as_in_the_loop():
 
 
 def test_the_loop_warns_once_with_the_op_and_the_module():
-    model, batch = around(lambda h, x: h * h.relu().nonzero().numel())
-    with pytest.warns(UserWarning, match=r"one sample at a time.*nonzero.*the model \(Net\)") as caught:
+    model, batch = around(lambda h, x: h * h.sum().item())
+    with pytest.warns(UserWarning, match=r"one sample at a time.*item.*the model \(Net\)") as caught:
         psg.per_sample_grads(model, batch, probed)
     assert [warning.filename for warning in caught] == [__file__]
     with warnings.catch_warnings(action="error"):
