@@ -67,9 +67,10 @@ def test_zero_3():
 
 
 @pytest.mark.filterwarnings("ignore:psg runs")
-def test_verify_reduces_nothing_under_ddp(mesh):
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_verify_reduces_nothing_under_ddp(mesh, reentrant):
     def forward(m, x):
-        return checkpoint(m.rest, m.first(x), use_reentrant=False)
+        return checkpoint(m.rest, m.first(x), use_reentrant=reentrant)
 
     def count(state, bucket):
         reduced.append(bucket)

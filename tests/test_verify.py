@@ -12,8 +12,6 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import psg
-from psg import _call
-from psg._reference import Reference
 from psg.transforms import registry
 from tests.cases import models
 from tests.oracle import Net, cast, probed
@@ -230,16 +228,14 @@ def test_generators_of_the_users_own():
     assert torch.equal(generator.get_state(), state)
 
 
-def test_the_loop_under_reentrant_checkpointing():
+def test_reentrant_checkpointing():
     model = around(lambda m, h: checkpoint(m.block, h, use_reentrant=True), block=nn.Linear(8, 8))
     steps = []
     model.block.bias.register_post_accumulate_grad_hook(steps.append)
     grad = model.block.weight.grad = torch.ones(8, 8)
     x, y = batch()
-    with Reference(_call.prepare(model, (x.requires_grad_(), y), None, None)) as reference:
-        found = reference.gradients(2)
-    loss = F.cross_entropy(model.last(model.block(model.first(x[2:3]))), y[2:3])
-    torch.testing.assert_close(tuple(found.values()), torch.autograd.grad(loss, model.parameters()))
+    report = psg.verify(model, (x.requires_grad_(), y))
+    assert report, report
     assert (steps, x.grad, model.block.bias.grad) == ([], None, None)
     assert model.block.weight.grad is grad
     assert grad.eq(1).all()
