@@ -133,7 +133,8 @@ def test_any_index(names, size, value_rank):
     shape = torch.empty(3, 3, 3, 3)[index(torch.arange(3))].shape
     model = Net(forward, a=nn.Linear(3, 3), v=parameter(*shape[max(0, len(shape) - (value_rank or 0)) :])).double()
     batch = torch.randn(size, 3, 3, 3, 3, dtype=torch.float64), torch.stack([torch.randperm(3) for _ in range(size)])
-    check(model, batch, probed, "rule unused" if value_rank is None else "rule vmap")
+    looped = "own 0-d" in names and not {"array", "list", "own array", "own column", "mask"}.isdisjoint(names)
+    check(model, batch, probed, "rule unused" if value_rank is None else "rule loop" if looped else "rule vmap")
 
 
 @pytest.mark.parametrize("chunk_size", [None, 1])

@@ -4,9 +4,11 @@ import re
 from pathlib import Path
 
 import numpy as np
+import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
+from torch.utils import checkpoint
 
 import psg
 from psg.transforms import torch_internals as internals
@@ -191,3 +193,106 @@ def test_flat_parameters_are_marked():
     from torch.distributed.fsdp import FlatParameter
 
     assert [internals.is_flattened(kind(torch.ones(2))) for kind in (FlatParameter, nn.Parameter)] == [True, False]
+
+
+def test_saved_tensor_hooks():
+    owners = []
+
+    def note(x):
+        owners.append(internals.saved_tensor_hooks_owner())
+        return x
+
+    checkpoint.checkpoint(note, note(torch.ones(1, requires_grad=True)), use_reentrant=False)
+    with torch.autograd.graph.disable_saved_tensors_hooks("not here"):
+        with internals.saved_tensor_hooks_allowed(), torch.autograd.graph.saved_tensors_hooks(note, note):
+            note(None)
+        with pytest.raises(RuntimeError, match="not here"), torch.autograd.graph.saved_tensors_hooks(note, note):
+            pass
+    assert owners == [None, "torch", "tests"]
+
+
+def test_backward_hooks():
+    layer = nn.Linear(2, 1)
+    assert not (internals.gradient_hooks(layer.bias) or internals.has_backward_hooks(layer))
+    layer.bias.register_hook(torch.neg)
+    layer.register_full_backward_pre_hook(lambda module, grads: None)
+    assert (list(internals.gradient_hooks(layer.bias).values()), internals.has_backward_hooks(layer)) == (
+        [torch.neg],
+        True,
+    )
+
+
+def test_bases_and_wrappers():
+    class Wrapper(torch.Tensor):
+        __torch_dispatch__ = classmethod(lambda *args: NotImplemented)
+
+    x = torch.ones(2, 3, dtype=torch.float16)
+    assert internals.base_of(x[0][1:]) is internals.base_of(x) is x
+    wrapper = internals.wrapper_like(Wrapper, x)
+    assert (type(wrapper), wrapper.shape, wrapper.dtype) == (Wrapper, x.shape, x.dtype)
+
+
+def test_the_engine_takes_edges_and_keeps_the_modes_on():
+    x, unused, seen = torch.ones(2, requires_grad=True), torch.ones(1, requires_grad=True), []
+    (y := x * x).register_hook(lambda grad: seen.append(len(internals.modes())))
+    edges = [torch.autograd.graph.get_gradient_edge(y)]
+    for keep_graph in (True, False):
+        with torch.overrides.BaseTorchFunctionMode():
+            found = internals.engine_grad(edges, [torch.full((2,), 3.0)], [x, unused], keep_graph)
+        assert (found[0].tolist(), found[1], x.grad) == ([6, 6], None, None)
+    assert seen == [1, 1]
+    with pytest.raises(RuntimeError, match="second time"):
+        internals.engine_grad(edges, [torch.ones(2)], [x], False)
+
+
+def test_the_modules_that_an_error_has_left():
+    model = nn.Sequential(nn.ReLU(), nn.Sequential(nn.Linear(3, 1)))
+    with pytest.raises(RuntimeError) as caught:
+        model(torch.ones(2))
+    assert internals.modules_in(caught.tb) == [model, model[1], model[1][0]]
+
+
+def test_a_module_is_called_through_with_its_hooks():
+    layer, x = nn.Identity(), torch.ones(1)
+    layer.register_forward_hook(lambda module, args, output: output + 1)
+    before = dict(vars(layer))
+    with internals.module_call_through(layer, lambda original, x: 10 * original(x)):
+        assert layer(x) == 20
+    assert (layer(x), vars(layer)) == (2, before)
+
+
+def test_a_function_is_applied_through():
+    x, seen = torch.ones(2), []
+    with internals.function_apply_through(lambda original, cls, *args: seen.append(cls) or original(*args)):
+        found = OldStyle.apply(x)
+    assert torch.equal(found, OldStyle.apply(x))
+    assert seen == [OldStyle]
+
+
+def test_a_checkpoint_is_run_through():
+    x, seen = torch.ones(2, requires_grad=True), []
+
+    def around(*call):
+        seen.append(call)
+        yield
+        seen.append("end")
+
+    with internals.checkpoint_through(around):
+        checkpoint.checkpoint(torch.add, x, x, alpha=2, use_reentrant=False)
+    with internals.checkpoint_through(lambda *call: None):
+        checkpoint.checkpoint(torch.sin, x, use_reentrant=False).sum().backward()
+    assert seen == [(torch.add, (x, x), {"alpha": 2}, checkpoint.noop_context_fn), "end"]
+    assert torch.equal(x.grad, x.cos())
+    contexts = checkpoint.create_selective_checkpoint_contexts([])
+    assert any(map(internals.is_selective_checkpointing, contexts))
+    assert not any(map(internals.is_selective_checkpointing, checkpoint.noop_context_fn()))
+
+
+def test_a_mode_sees_grouped_mm():
+    class Catcher(torch.overrides.TorchFunctionMode):
+        def __torch_function__(self, func, types, args=(), kwargs=None):
+            return func
+
+    a, b = torch.ones(2, 4, 4), torch.ones(2, 4, 4)
+    with Catcher():
+        assert F.grouped_mm(a, b) is internals.grouped_mm

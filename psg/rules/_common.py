@@ -30,6 +30,25 @@ def common_weights(in_dims: Dims, *weights: Tensor | None) -> Weights | None:
     return Weights(values, trainable)
 
 
+def differs(dim: int | None, weight: Tensor | None) -> bool:
+    """Whether the samples have values of their own for it."""
+    return dim is not None and shared_weight(weight) is None
+
+
+def with_own_bias(result: Any, bias: Tensor, trailing: int = 0) -> Any:
+    """A rule's result, plus each sample's own bias [B, C] along the axis that has `trailing` others after it."""
+    if result is NotImplemented:
+        return result
+    output = result[0]
+    dtype_fits = bias.dtype == output.dtype or (
+        autocast_dtype(bias) and torch.float64 not in (bias.dtype, output.dtype)
+    )
+    if bias.shape[1:] != (output.shape[-1 - trailing],) or not dtype_fits:
+        return NotImplemented
+    shape = len(bias), *[1] * (output.ndim - 2 - trailing), bias.shape[1], *[1] * trailing
+    return output + bias.to(output.dtype).view(shape), 0
+
+
 def is_ordinary(value: Any) -> bool:
     """Whether it is a dense tensor, and of no subclass that could give an op another meaning."""
     return type(value) in (Tensor, torch.nn.Parameter) and value.layout is torch.strided and not value.is_nested

@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from psg.factors import ChannelSum, Patches
-from psg.rules._common import Dims, autocast_input, batched, common_weights
+from psg.rules._common import Dims, autocast_input, batched, common_weights, differs, with_own_bias
 from psg.transforms.registry import VmapInfo, register_vmap
 from psg.transforms.weights import attach_factors
 
@@ -62,6 +62,9 @@ def _convolve(
     bias: Tensor | None,
     options: dict[str, Any],
 ) -> Any:
+    if bias is not None and differs(in_dims[2], bias):
+        dims = *in_dims[:2], None, *in_dims[3:]
+        return with_own_bias(_convolve(op, axes, info, dims, input, weight, None, options), bias, axes)
     x = batched(info, in_dims[0], input)
     weights = common_weights(in_dims[1:3], weight, bias)
     if weights is None or x.ndim - axes not in (2, 3) or any(dim is not None for dim in in_dims[3:]):

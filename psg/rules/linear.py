@@ -7,7 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from psg.factors import ChannelSum, Outer
-from psg.rules._common import Dims, autocast_input, batched, common_weights
+from psg.rules._common import Dims, autocast_input, batched, common_weights, differs, with_own_bias
 from psg.transforms.registry import VmapInfo, register_vmap
 from psg.transforms.weights import attach_factors
 
@@ -28,6 +28,8 @@ def addmm(info: VmapInfo, in_dims: Dims, input: Tensor, mat1: Tensor, mat2: Tens
 def _linear(
     info: VmapInfo, in_dims: Dims, input: Tensor, weight: Tensor, bias: Tensor | None, *, transposed: bool
 ) -> Any:
+    if bias is not None and differs(in_dims[2], bias):
+        return with_own_bias(_linear(info, (*in_dims[:2], None), input, weight, None, transposed=transposed), bias)
     x = batched(info, in_dims[0], input)
     weights = common_weights(in_dims[1:], weight, bias)
     if weights is None or x.ndim < 2 or x.layout is not torch.strided or weights.values[0].ndim != 2:

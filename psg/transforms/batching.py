@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from psg._errors import PsgValueError, summary
-from psg.transforms import autocast, cotangents, foreign, indexing, rule_calls, torch_internals
+from psg.transforms import autocast, cotangents, foreign, graphs, indexing, respelling, rule_calls, torch_internals
 from psg.transforms.custom_vmap import rules_apply_under
 from psg.transforms.draws import Draws
 from psg.transforms.fresh import Fresh
@@ -223,7 +223,10 @@ class Batching(Level):
 
     def _generic(self, func: Function, op: Op, args: Args, kwargs: Kwargs) -> Any:
         args, kwargs = self._substitute(args, kwargs)
-        if op.name in BROKEN and _is_broken(op, args, kwargs):
+        broken = op.name in BROKEN and _is_broken(op, args, kwargs)
+        if op.writes and (op.name == "__setitem__" if broken else op.unbatched) and self._respell(op, args, kwargs):
+            return None if broken else args[0]
+        if broken:
             return self._loop(func, op, args, kwargs, "PyTorch's batch rule is wrong for this call")
         if op.unbatched:
             self._note_fallback(op, args, kwargs)
@@ -244,6 +247,13 @@ class Batching(Level):
             return indexing.laid_out_as_for_one_sample(args[0], args[1], result, self.number)
         self.exposed = True
         return self._loop(func, op, args, kwargs, self.FAILS)
+
+    def _respell(self, op: Op, args: Args, kwargs: Kwargs) -> bool:
+        if self._nested or not self.is_innermost() or torch_internals.any_autocast_enabled():
+            return False
+        return (
+            bool(args) and isinstance(args[0], Tensor) and self.varies(args[0]) and respelling.write(op, args, kwargs)
+        )
 
     def _may_loop_after_error(self, args: Args, kwargs: Kwargs) -> bool:
         """Whether results can be stacked may depend on values. Rerunning random ones would favour those that can."""
@@ -292,7 +302,9 @@ class Batching(Level):
             return torch_internals.requires_grad(tensors[0])
         if self._is_for_outer_levels(args, kwargs):
             return below_level(func, *args, **kwargs)
-        if op.kind is Kind.PHYSICAL or not self.is_innermost():
+        # Code often builds the message of a check from counts, whether the check fails or not.
+        formats_a_count = op.name == "__format__" and not (tensors[0].ndim or graphs.is_inexact(tensors[0]))
+        if (op.kind is Kind.PHYSICAL and not formats_a_count) or not self.is_innermost():
             raise Stop(f"{op.name} has no meaning for a vmapped tensor")
         self.exposed = True
         return below_level(self.values.read, func, op, args, kwargs)

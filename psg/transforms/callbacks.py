@@ -11,6 +11,7 @@ from torch import Tensor
 
 from psg.transforms import containers, torch_internals
 from psg.transforms.enclosed import Enclosed
+from psg.transforms.guard import Guard
 from psg.transforms.ledger import Ledger
 from psg.transforms.reach import Reach, Rows
 from psg.transforms.signals import Stop
@@ -30,23 +31,35 @@ def for_each_sample(mode: Enclosed, code: Sequence[Any], body: Callable[[int], N
     if not ledger.edited.isdisjoint(reach.seen):
         raise Stop(f"{mode.what} may read what another hook has stored for the sample")
     contents: dict[int, tuple[Any, Any]] = {}
-    for position in range(ledger.size):
-        reach.enter(position)
-        try:
-            with mode.differentiating(position):
-                body(position)
-        finally:
-            edits = reach.leave()
-        for container, before, after in edits:
-            if type(container) is list and len(after) > len(before) and all(map(operator.is_, before, after)):
-                contents.setdefault(id(container), (container, list(before)))[1].extend(after[len(before) :])
-            else:
-                contents[id(container)] = container, after
-                ledger.edited.add(reach.identity(container))
+    with _plain_guards_lifted():
+        for position in range(ledger.size):
+            reach.enter(position)
+            try:
+                with mode.differentiating(position):
+                    body(position)
+            finally:
+                edits = reach.leave()
+            for container, before, after in edits:
+                if type(container) is list and len(after) > len(before) and all(map(operator.is_, before, after)):
+                    contents.setdefault(id(container), (container, list(before)))[1].extend(after[len(before) :])
+                else:
+                    contents[id(container)] = container, after
+                    ledger.edited.add(reach.identity(container))
     if not ledger.repeats:
         for container, content in contents.values():
             containers.refill(container, content)
         reach.write_slots()
+
+
+@contextlib.contextmanager
+def _plain_guards_lifted() -> Iterator[None]:
+    """A loop's mode is a guard itself, so one around it would only see each op again."""
+    modes = torch_internals.modes()
+    torch_internals.set_modes([mode for mode in modes if type(mode) is not Guard])
+    try:
+        yield
+    finally:
+        torch_internals.set_modes(modes)
 
 
 def looped(ledger: Ledger, hook: Hook, dim: int, grad: Any) -> Any:

@@ -75,10 +75,12 @@ class Enclosed(Single):
         return id(tensor) in self.ledger.names or any(id(tensor) in ids for ids in self.outside)
 
     def run(self, func: Function, op: Op, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        tensors = list(tensors_in((*args, *kwargs.values())))
+        tensors = list(tensors_in((*args, *kwargs.values()) if kwargs else args))
         private = sum(map(self._is_private, tensors)) > 0 or self._has_read or op.random
         targets = written_by(op, args, kwargs)
-        if not self.backwards:
+        if op.name == "data=" and args[1] is args[0]:  # as when `module.to` finds a parameter as it should be
+            return None
+        if (targets or op.kind is not Kind.COMPUTE) and not self.backwards:
             self._check_effects(op, args, kwargs, tensors, targets)
         if private and op.kind in (Kind.READ, Kind.PHYSICAL):
             self._has_read = True
@@ -90,7 +92,7 @@ class Enclosed(Single):
         if op.kind in _MAKERS:
             owns = op.name not in _ALIASES or not tensors or self.owns(tensors[0])
             for tensor in (result,) if type(result) is Tensor else tensors_in((result,)):
-                if not any(tensor is given for given in tensors):
+                if id(tensor) not in map(id, tensors):
                     self.mark(tensor, private=private, owns=owns)
                     base = torch_internals.base_of(tensor)  # an op may return a view of a tensor that it made
                     if base is not tensor and not any(base is torch_internals.base_of(given) for given in tensors):
@@ -117,9 +119,11 @@ class Enclosed(Single):
                 return
             if op.name == "backward" or any(map(self._is_from_outside, tensors)):
                 self.stop(f"{op.name.rstrip('=')} in {self.what} needs the graph around it")
-        elif op.name in ("grad_fn", "is_leaf") and id(tensors[0]) not in self.ledger.names:
-            if tensors[0].requires_grad and self._is_from_outside(tensors[0]):
-                self.stop(f"{op.name} in {self.what} needs the graph around it")
+        elif op.name in ("grad_fn", "is_leaf") and self._has_lost_its_graph(tensors[0]):
+            self.stop(f"{op.name} in {self.what} needs the graph around it")
+
+    def _has_lost_its_graph(self, tensor: Tensor) -> bool:
+        return id(tensor) not in self.ledger.names and tensor.requires_grad and self._is_from_outside(tensor)
 
     def _watching_draws(self, func: Function, op: Op, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         may_draw = op.random or op.kind is Kind.FOREIGN or (op.body and any(word in op.name for word in _MAY_DRAW))

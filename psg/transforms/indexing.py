@@ -32,12 +32,12 @@ def _is_own_number(item: Any) -> bool:
     return isinstance(item, Tensor) and bool(torch_internals.batch_levels(item)) and _is_number(item)
 
 
-def _moves_axes(tensor: Tensor, index: Any) -> bool:
+def moves_axes(tensor: Tensor, index: Any) -> bool:
     items = _items(index)
     return any(map(_is_own_number, items)) and any(map(_is_advanced, items))
 
 
-BROKEN["__getitem__"] = _moves_axes
+BROKEN["__getitem__"] = moves_axes
 # PyTorch's rule lines the value up with the wrong axes, and takes no per-sample mask.
 BROKEN["__setitem__"] = lambda tensor, index, value: any(_is_advanced(i) or _is_own_number(i) for i in _items(index))
 BROKEN["index_put"] = BROKEN["index_put_"] = lambda *args, **kwargs: True
@@ -50,6 +50,23 @@ def laid_out_as_for_one_sample(tensor: Tensor, index: Any, result: Tensor, level
         if (physical if dim is None else physical.select(dim, 0)).is_contiguous():
             return result.contiguous()
     return result
+
+
+def masked_view(tensor: Tensor, index: Any) -> tuple[Tensor, Tensor, int] | None:
+    """For an index whose one array is a mask: the view that it masks, the mask made to fit, and the axes after it."""
+    items = _items(index)
+    places = [place for place, item in enumerate(items) if _is_advanced(item) or _is_own_number(item)]
+    if len(places) != 1 or not isinstance(mask := items[places[0]], Tensor) or mask.dtype != torch.bool:
+        return None
+    before, after = items[: places[0]], items[places[0] + 1 :]
+    view = tensor[(*before, *[slice(None)] * mask.ndim, *after)]
+    if any(item is ... for item in before):
+        trailing = sum(not _is_number(item) for item in after)
+    else:
+        trailing = view.ndim - mask.ndim - sum(not _is_number(item) for item in before)
+    if not mask.ndim or view.shape[view.ndim - trailing - mask.ndim : view.ndim - trailing] != mask.shape:
+        return None
+    return view, mask.reshape(*mask.shape, *[1] * trailing), trailing
 
 
 def copies_a_view(index: Any) -> bool:

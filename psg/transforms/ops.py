@@ -28,7 +28,7 @@ class Kind(enum.Enum):
 _NAMES = {
     Kind.METADATA: "shape dtype device ndim layout size dim numel nelement ndimension __len__ is_floating_point "
     "is_complex element_size itemsize is_cuda is_cpu is_meta is_sparse is_nested is_quantized get_device "
-    "_set_grad_enabled",
+    "_set_grad_enabled _has_compatible_shallow_copy_type",
     Kind.READ: "__bool__ __int__ __float__ __complex__ __index__ item tolist is_nonzero equal allclose "
     "_nested_tensor_from_mask_left_aligned",
     Kind.REQUIRES_GRAD: "requires_grad",

@@ -140,9 +140,11 @@ class _Backward:
             if not (live and leaves):
                 return
             edges, given = zip(*live, strict=True)
-            # A copy each, since the user's backward may write to its gradient.
-            given = tuple(grad.clone() for grad in given)
-            found = torch_internals.watched_grad(edges, leaves, given, retain_graph=ledger.repeats, allow_unused=True)
+            with torch_internals.modes_disabled():
+                given = tuple(map(Tensor.clone, given))  # the user's backward may write to its gradient
+            for grad in given:
+                self.mode.mark(grad, owns=True)
+            found = torch_internals.engine_grad(edges, given, leaves, ledger.repeats)
             with torch_internals.modes_disabled():
                 for (place, _), grad in zip(entries, found, strict=False):
                     results[place] = grad

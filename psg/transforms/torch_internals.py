@@ -7,7 +7,7 @@ import operator
 import sys
 import traceback
 import types
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -391,11 +391,11 @@ def has_vmap_kernel(function: Any) -> bool:
 @functools.cache
 def lacks_batch_rule(name: str) -> bool:
     """Whether vmap loops over the ATen operator of this name, in all its forms."""
-    keys = ("FuncTorchBatched", "FuncTorchBatchedDecomposition", "CompositeImplicitAutograd")
+    keys = "FuncTorchBatched FuncTorchBatchedDecomposition FuncTorchDynamicLayerFrontMode CompositeImplicitAutograd"
     found = [op.name() for op in _aten_overloads(name) if torch._C._dispatch_has_kernel(op.name())]
     found = [op for op in found if "dimname" not in op.lower()]  # torch 2.11's forms for named tensors only forward
     has_kernel = torch._C._dispatch_has_kernel_for_dispatch_key
-    return bool(found) and not any(has_kernel(op, key) for key in keys for op in found)
+    return bool(found) and not any(has_kernel(op, key) for key in keys.split() for op in found)
 
 
 @functools.cache
@@ -421,6 +421,12 @@ def body_of(function: Callable[..., Any]) -> Callable[..., Any] | None:
 
 # `torch.autograd.grad`, with the active modes still on inside the user's backward functions and hooks.
 watched_grad: Any = body_of(torch.autograd.grad)
+
+
+def engine_grad(edges: Sequence[Any], grads: Sequence[Tensor], leaves: Sequence[Tensor], keep_graph: bool) -> Any:
+    """`watched_grad` from gradient edges, without its checks in Python, which cost more than a small graph does."""
+    run = torch.autograd.graph._engine_run_backward
+    return run(tuple(edges), tuple(grads), keep_graph, False, tuple(leaves), True, accumulate_grad=False)
 
 
 def accumulation_hooks(leaf: Tensor) -> dict[int, Any] | None:

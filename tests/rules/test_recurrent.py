@@ -9,7 +9,7 @@ from torch.nn.utils.rnn import PackedSequence, pack_padded_sequence
 import psg
 from psg.factors import Outer
 from tests.layers import flat_outputs, inside, joined
-from tests.oracle import Net, assert_equal, check, loop, probe, probed, randn, stacked
+from tests.oracle import Net, assert_equal, check, loop, probe, probed, quietly, randn, stacked
 from tests.reductions.harness import check_all
 from tests.rules.harness import check_autocast, check_rule, singly, terms_of, weight
 
@@ -131,7 +131,7 @@ def test_a_derived_weight_leaves_the_rule():
 def test_complex_layers():
     model = inside(lambda layer, x: layer(x)[0].abs(), nn.RNN(3, 3, dtype=torch.complex128))
     batch = (torch.randn(2, 4, 3, dtype=torch.complex128),)
-    assert_equal(psg.per_sample_grads(model, batch, probed), loop(model, batch, probed), 1e-10)
+    assert_equal(quietly(model, batch, probed), loop(model, batch, probed), 1e-10)
 
 
 def test_a_nan_stays_in_its_sample():

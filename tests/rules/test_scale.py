@@ -109,13 +109,17 @@ def test_weights_that_get_the_same_gradient_share_no_memory():
     [
         lambda x, w: x * (w + w),
         lambda x, w: x * (w * torch.full((4,), 2.0)),
-        lambda x, w: x * (1 + w),
         lambda x, w: torch.addcmul(x, w, w),
         lambda x, w: (torch.complex(x, x.sin()) * w).abs(),
     ],
 )
 def test_weights_among_themselves_and_complex_activations_take_the_generic_route(op):
     check_rule(*pointwise(op, (3, 4), (4,)), "rule vmap")
+
+
+def test_a_weight_plus_a_constant_stays_on_the_rule():
+    model, batch = pointwise(lambda x, w: x * (1 + w), (3, 4), (4,))
+    check(model.double(), batch, probed, "rule")
 
 
 @pytest.mark.parametrize("size", [1, 3])
