@@ -3,8 +3,6 @@
 import contextlib
 import copy
 
-import copy
-
 import pytest
 import torch
 import torch.nn.functional as F
