@@ -14,7 +14,7 @@ from psg._batch import Batch
 from psg._errors import PsgTypeError, PsgValueError
 from psg._replicas import without_collectives
 from psg._sharding import refuse_sharded
-from psg.transforms import torch_internals
+from psg.transforms import ragged, torch_internals
 from psg.transforms.job import Job, Sink
 from psg.transforms.ladder import Ladder
 from psg.transforms.registry import is_integer
@@ -94,7 +94,8 @@ def run(job: Job, sink: Sink) -> None:
     for reason in ladder.loops:
         _warn_once(job.model, "this model", reason)
     for part, reason in ladder.parts.items():
-        _warn_once(job.model, part, reason)
+        if reason != ragged.REASON:
+            _warn_once(job.model, part, reason)
     ladder.advance_state()
 
 
@@ -104,6 +105,9 @@ def _warn_once(model: nn.Module, part: str, reason: str) -> None:
         weakref.finalize(model, _warned.pop, id(model))
     message = f"psg runs {part} one sample at a time, which is exact but slow: {reason}."
     # Numbered layers of one kind, which share their reason, share one warning.
-    if (kind := re.sub(r"\d+", "", message)) not in _warned[id(model)]:
+    kind = re.sub(r"\d+", "", message)
+    if "shape" in reason and " in " in part:  # so do the ops of one module whose shapes depend on the data
+        kind = re.sub(r"\d+", "", part.partition(" in ")[2])
+    if kind not in _warned[id(model)]:
         _warned[id(model)].add(kind)
         warnings.warn(message, stacklevel=4)

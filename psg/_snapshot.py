@@ -10,9 +10,11 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor, nn
+from torch.utils.hooks import RemovableHandle
 
 from psg.transforms import torch_internals
-from psg.transforms.state import same_tensor
+from psg.transforms.containers import is_helper
+from psg.transforms.state import HOPS, MAX_LENGTH, same_tensor
 
 _CONTAINERS = (OrderedDict, dict, list, set, deque)
 
@@ -22,7 +24,7 @@ def _content(container: Any) -> list[Any]:
 
 
 class Snapshot:
-    """Parameters, buffers and the modules' attributes, down through nested containers, and the random generators."""
+    """Parameters, buffers, the modules' attributes and what is nested in them, and the random generators."""
 
     def __init__(self, model: nn.Module, device: torch.device) -> None:
         self._containers: list[tuple[Any, list[Any]]] = []
@@ -37,15 +39,17 @@ class Snapshot:
             api = torch.get_device_module(device)
             self._generators.append((lambda: api.get_rng_state(device), lambda state: api.set_rng_state(state, device)))
         # A scripted module keeps its tensors outside its namespace.
-        pending: list[Any] = [*model.parameters(), *model.buffers(), *map(vars, model.modules())]
+        pending = deque((value, 0) for value in (*model.parameters(), *model.buffers(), *map(vars, model.modules())))
         seen: dict[int, Any] = {}
         while pending:
-            if id(value := pending.pop()) not in seen:
+            value, hops = pending.popleft()
+            if id(value) not in seen and not (hops and isinstance(value, _CONTAINERS) and len(value) > MAX_LENGTH):
                 seen[id(value)] = value
-                pending += self._record(value)
+                pending += [(inner, hops + is_helper(type(value))) for inner in self._record(value, hops)]
+        self._first_hook = RemovableHandle.next_id
         self.start = self.position()
 
-    def _record(self, value: Any) -> list[Any]:
+    def _record(self, value: Any, hops: int) -> list[Any]:
         """Returns what is inside `value`."""
         if isinstance(value, _CONTAINERS):
             self._containers.append((value, content := _content(value)))
@@ -63,6 +67,8 @@ class Snapshot:
         elif isinstance(value, np.random.Generator):
             bits = value.bit_generator
             self._generators.append((lambda: bits.state, lambda state: setattr(bits, "state", state)))
+        elif is_helper(type(value)) and hops < HOPS:
+            return [vars(value)]
         return list(value) if isinstance(value, tuple) else []
 
     def restore_model(self) -> None:
@@ -85,6 +91,7 @@ class Snapshot:
             if parameter.requires_grad != requires_grad:
                 parameter.requires_grad_(requires_grad)
             parameter.grad = grad
+            torch_internals.remove_hooks_since(parameter, self._first_hook)
         torch.clear_autocast_cache()  # it holds casts of the weights as they were
 
     def position(self) -> list[bytes]:

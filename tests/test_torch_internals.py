@@ -222,6 +222,17 @@ def test_backward_hooks():
     )
 
 
+def test_new_hooks_are_told_by_their_handles():
+    x = torch.ones(1, requires_grad=True)
+    x.register_hook(lambda grad: 2 * grad)
+    first = torch.utils.hooks.RemovableHandle.next_id
+    x.register_hook(torch.neg)
+    x.register_post_accumulate_grad_hook(lambda x: x.grad.zero_())
+    internals.remove_hooks_since(x, first)
+    x.backward()
+    assert x.grad == 2
+
+
 def test_bases_and_wrappers():
     class Wrapper(torch.Tensor):
         __torch_dispatch__ = classmethod(lambda *args: NotImplemented)

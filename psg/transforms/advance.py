@@ -31,7 +31,7 @@ def _contents(value: Any, depth: int = 4) -> Iterator[Any]:
 
 def is_activation(change: Change) -> bool:
     """Whether the new value is a part of this pass, such as an attention map that a module keeps."""
-    return any(
+    return change.transient or any(
         isinstance(item, Tensor)
         and (type(item) is Ragged or torch_internals.is_batched(item) or item.grad_fn is not None)
         for item in _contents(change.value)
@@ -55,15 +55,22 @@ def _same(a: Any, b: Any) -> bool:
     return isinstance(a, (*_PLAIN, set)) and a == b
 
 
+def _may_be_a_flag(change: Change) -> bool:
+    value = change.value
+    return not (change.registered and isinstance(value, Tensor) and value.is_floating_point() and value.numel() > 1)
+
+
 class Advance:
     """The changes on which every pass so far agrees. Each pass starts from the state at the call."""
 
     def __init__(self) -> None:
         self.changes: Changes = {}
+        self.dropped: Changes = {}  # the others
         self._first = True
 
     def agree(self, changes: Changes) -> None:
-        changes = {key: change for key, change in changes.items() if change.registered or not is_activation(change)}
+        self.dropped |= (kept := {key: c for key, c in changes.items() if not c.registered and is_activation(c)})
+        changes = {key: change for key, change in changes.items() if key not in kept}
         if self._first:
             self.changes, self._first = changes, False
             return
@@ -84,9 +91,27 @@ class Advance:
                 ".eval() on that module), or make it outside the loss."
             )
         self.changes.pop(key, None)
+        self.dropped[key] = change
         if not all(isinstance(item, (*_PLAIN, Tensor)) for item in _contents(change.value)):
             # An object that is built on first use often has a flag that says so, which must not outlive it.
             self.changes = {key: change for key, change in self.changes.items() if change.registered}
+
+    def may_be_torn(self) -> bool:
+        """Whether a change that stays may vouch for one that does not, as a cache's key does for its tensor."""
+        return bool(self.dropped) and any(map(_may_be_a_flag, self.changes.values()))
+
+    def flags(self, again: Changes | None) -> set[str]:
+        """The names of such changes. `again` is what differs from the start after `apply` and one more pass."""
+        if again is not None and self.dropped.keys() <= again.keys():
+            return set()
+        return {
+            change.name
+            for key, change in self.changes.items()
+            if _may_be_a_flag(change) and (again is None or (key in again and _same(change.value, again[key].value)))
+        }
+
+    def withdraw(self, names: set[str]) -> None:
+        self.changes = {key: change for key, change in self.changes.items() if change.name not in names}
 
     def apply(self) -> None:
         for change in self.changes.values():

@@ -24,31 +24,37 @@ def for_each_sample(mode: Enclosed, code: Sequence[Any], body: Callable[[int], N
     """Calls `body(position)`, which runs `code`.
 
     In the loop one sample meets all callbacks before the next does, and here it is the other way round. That shows
-    only where one callback leaves a value for another, so a second one that can reach such a value stops the pass.
+    only where one callback leaves a value for another. What a sample appends to a list is kept apart until the backward
+    pass ends. After any other edit, a second callback that can reach the value stops the pass.
     """
     ledger = mode.ledger
     reach = Reach(code, Rows(_LEVEL))
     if not ledger.edited.isdisjoint(reach.seen):
         raise Stop(f"{mode.what} may read what another hook has stored for the sample")
     contents: dict[int, tuple[Any, Any]] = {}
+    logs = [log for key, log in ledger.appended.items() if key in reach.seen]
     with _plain_guards_lifted():
         for position in range(ledger.size):
             reach.enter(position)
+            for container, rows in logs:
+                container += rows.pop(position, ())
             try:
                 with mode.differentiating(position):
                     body(position)
             finally:
                 edits = reach.leave()
             for container, before, after in edits:
+                if not ledger.running:
+                    raise Stop(f"{mode.what} stores a value that the loss may read")
                 if type(container) is list and len(after) > len(before) and all(map(operator.is_, before, after)):
-                    contents.setdefault(id(container), (container, list(before)))[1].extend(after[len(before) :])
+                    ledger.appended.setdefault(id(container), (container, {}))[1][position] = after[len(before) :]
                 else:
                     contents[id(container)] = container, after
                     ledger.edited.add(reach.identity(container))
     if not ledger.repeats:
         for container, content in contents.values():
             containers.refill(container, content)
-        reach.write_slots()
+        reach.write_variables()
 
 
 @contextlib.contextmanager

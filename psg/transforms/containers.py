@@ -1,11 +1,17 @@
 """Reads and refills Python's mutable containers, whatever a subclass forbids or alters."""
 
+import argparse
+import enum
 import functools
 import operator
+import sys
 from collections import OrderedDict, deque
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from itertools import chain
+from types import ModuleType, SimpleNamespace
 from typing import Any
+
+import torch
 
 CONTAINERS = (OrderedDict, dict, list, set, deque)
 
@@ -14,6 +20,20 @@ CONTAINERS = (OrderedDict, dict, list, set, deque)
 def _plain_type(kind: type) -> Any:
     """The built-in container that `kind` is or extends."""
     return next((plain for plain in CONTAINERS if issubclass(kind, plain)), None)
+
+
+def _is_helper(kind: type) -> bool:
+    """Whether its instances are plain objects with attributes, such as a config or a schedule that a module keeps."""
+    if kind is SimpleNamespace or kind is argparse.Namespace:
+        return True
+    home = str(kind.__module__).partition(".")[0]
+    if home in sys.stdlib_module_names or home in ("torch", "numpy", "psg"):
+        return False
+    others = (*CONTAINERS, tuple, type, ModuleType, enum.Enum, torch.Tensor, torch.nn.Module)
+    return bool(kind.__dictoffset__) and not issubclass(kind, others)
+
+
+is_helper: Callable[[type], bool] = functools.lru_cache(maxsize=1024)(_is_helper)
 
 
 def snapshot(container: Any) -> Any:

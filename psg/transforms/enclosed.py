@@ -41,6 +41,7 @@ class Enclosed(Single):
         super().__init__(ledger)
         self.what, self._draws, self._number = what, draws, next(_numbers)
         self.outside: list[Collection[int]] = []  # the ids of tensors from before the loop
+        self.hooked: set[int] = set()  # the memory of views that have a gradient hook
         self._has_read = self._drawing = False
 
     def turn_to(self, position: int) -> None:
@@ -112,6 +113,8 @@ class Enclosed(Single):
     def _check_effects(self, op: Op, args: Any, kwargs: dict[str, Any], tensors: list[Tensor], targets: Any) -> None:
         if not all(map(self.owns, targets)) and torch_internals.current_level() is None:
             self.stop(f"{self.what} writes to a tensor that it did not make")
+        if op.name == "register_hook" and torch_internals.base_of(args[0]) is not args[0]:
+            self.hooked.add(torch_internals.address(args[0]))
         if op.kind is Kind.AUTOGRAD:
             if op.name == "grad":
                 tensors = list(tensors_in((args[1] if len(args) > 1 else kwargs.get("inputs"),)))

@@ -46,8 +46,11 @@ class Guard(TorchFunctionMode):
     def inspect(self, op: Op, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         if op.function in CHECKS:
             CHECKS[op.function](self.caller, *args, **kwargs)
-        if op.name == "backward":
-            self.state.before_backward()
+        if op.kind is Kind.AUTOGRAD:
+            if op.name == "backward":
+                self.state.before_backward()
+            elif op.name.endswith("_hook"):
+                self.state.before_hook(args[0])
         unannounced = op.kind is Kind.FOREIGN or op.name in ("numpy", "__array__")  # these may write without saying so
         for tensor in tensors_in((*args, *kwargs.values())) if unannounced else written_by(op, args, kwargs):
             if type(tensor) is not Ragged and not torch_internals.is_batched(tensor):

@@ -18,7 +18,8 @@ from psg.transforms.guard import Guard
 from psg.transforms.levels import Level
 from psg.transforms.model_mode import ModelBatching
 from psg.transforms.ops import tensors_in
-from psg.transforms.ragged import Ragged
+from psg.transforms.ragged import REASON, Ragged
+from psg.transforms.single import Single
 
 _Function = torch.autograd.Function
 
@@ -40,7 +41,7 @@ def _obstacle(cls: Any, args: Iterable[Any]) -> str | None:
     has_rule = (cls.vmap is not _Function.vmap) != cls.generate_vmap_rule
     if cls.setup_context is _Function.setup_context or not has_rule:
         return "it has no vmap rule"
-    return "the shape of its input differs between samples" if Ragged in map(type, tensors_in(args)) else None
+    return REASON if Ragged in map(type, tensors_in(args)) else None
 
 
 def _reentrant(function: Callable[..., Any], preserve_rng_state: bool, *args: Any) -> Any:
@@ -56,6 +57,8 @@ def _reentrant(function: Callable[..., Any], preserve_rng_state: bool, *args: An
 
 def _checkpoint(function: Any, args: Any, kwargs: dict[str, Any], context_fn: Any) -> Iterator[None] | None:
     mode = _innermost()
+    if isinstance(mode, Single):
+        mode.recomputes = True
     if not (isinstance(mode, ModelBatching) and mode.is_innermost() and not mode.differentiating):
         return None
 
@@ -73,6 +76,11 @@ def _checkpoint(function: Any, args: Any, kwargs: dict[str, Any], context_fn: An
     return generator
 
 
+def _cond(original: Callable[..., Any], pred: Any, *args: Any, **kwargs: Any) -> Any:
+    """`torch.cond` would compile its branches, with psg's modes in the way. Given a plain bool, it just runs one."""
+    return original(bool(pred) if isinstance(pred, Tensor) and _innermost() else pred, *args, **kwargs)
+
+
 class _Patches:
     """In place for as long as any thread is inside."""
 
@@ -84,6 +92,8 @@ class _Patches:
             if not self._users:
                 self._stack.enter_context(torch_internals.function_apply_through(_apply))
                 self._stack.enter_context(torch_internals.checkpoint_through(_checkpoint))
+                self._stack.callback(setattr, torch, "cond", torch.cond)
+                torch.cond = functools.partial(_cond, torch.cond)
             self._users += 1
 
     def __exit__(self, *details: object) -> None:

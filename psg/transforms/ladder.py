@@ -12,7 +12,7 @@ from psg.transforms.advance import Advance
 from psg.transforms.descent import Descent, eager
 from psg.transforms.draws import Position
 from psg.transforms.job import Job, Sink, Use
-from psg.transforms.passes import Outcome, decoy_changes, looped_pass, vmapped_pass
+from psg.transforms.passes import Outcome, decoy_changes, looped_pass, trial_changes, vmapped_pass
 from psg.transforms.signals import Stop
 from psg.transforms.state import ModelState
 from psg.transforms.unwatched import modes_kept_out
@@ -56,6 +56,8 @@ class Ladder(Descent):
                         self._advance.agree(changes)
                     elif job.samples.size < 2:
                         self._advance.reject_all()
+                if self._advance.may_be_torn():
+                    self._mend()
             except BaseException:
                 self._state.take_changes(thorough=True)
                 raise
@@ -64,6 +66,17 @@ class Ladder(Descent):
     def advance_state(self) -> None:
         """Makes the changes to the model that do not depend on samples, once."""
         self._advance.apply()
+
+    def _mend(self) -> None:
+        """Withdraws the changes that would keep the next pass from making a dropped one again."""
+        advance, known = self._advance, self._lessons.flags
+        case = frozenset(change.name for change in (advance.changes | advance.dropped).values())
+        if case not in known:
+            position = Position(self.job.device)
+            advance.apply()
+            known[case] = advance.flags(trial_changes(self.job, self._state, lambda: self.job.samples.one(0)))
+            position.restore()
+        advance.withdraw(known[case])
 
     def _together(self, rows: Sequence[int]) -> None:
         self._position = Position(self.job.device)

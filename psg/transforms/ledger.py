@@ -32,6 +32,7 @@ class Ledger:
         self.repeats = False  # another will follow it
         self.muted = False  # a backward pass that the loss started is under way
         self.edited: set[int] = set()  # as in callbacks.py
+        self.appended: dict[int, tuple[list[Any], dict[int, list[Any]]]] = {}  # likewise
         self.large: set[int] | None = None  # as in single.py
         self._totals: dict[str, Tensor] = {}
         self._completed: set[str] = set()
@@ -64,8 +65,10 @@ class Ledger:
         self.running, self.repeats, self.edited, self._completed = True, repeats, set(), set()
         try:
             yield
+            for container, rows in () if repeats else self.appended.values():
+                container += [item for position in sorted(rows) for item in rows[position]]
         finally:
-            self.running = False
+            self.running, self.appended = False, {}
 
     def note_loop(self, what: str, reason: str, names: Collection[str] = ()) -> None:
         self.loops.setdefault(what, reason)

@@ -25,6 +25,7 @@ class Lessons:
     modules: dict[str, str] = field(default_factory=dict)  # the looped ones, and why
     sites: set[Any] = field(default_factory=set)  # as in fresh.py
     plain: set[str] = field(default_factory=set)  # parameters that must stay in autograd's graph, and so have no rule
+    flags: dict[frozenset[str], set[str]] = field(default_factory=dict)  # as in advance.py, by all that changed
     derives: bool = True  # whether views and functions of weights may be shared by all samples
     rules_in_loops: bool = True
     repeats: bool = True  # whether a second backward pass gives the same gradients
@@ -32,6 +33,7 @@ class Lessons:
     def copy(self) -> "Lessons":
         new = copy.copy(self)
         new.modules, new.sites, new.plain = dict(self.modules), set(self.sites), set(self.plain)
+        new.flags = dict(self.flags)
         return new
 
     def loop_innermost(self, running: Sequence[nn.Module], modules: dict[str, nn.Module], reason: str) -> bool:

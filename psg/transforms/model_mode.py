@@ -16,7 +16,7 @@ from psg.transforms.guard import Guard
 from psg.transforms.ledger import Ledger
 from psg.transforms.op_loop import each_sample, loop_op
 from psg.transforms.ops import Function, Kind, Op, tensors_in, written_by
-from psg.transforms.ragged import Ragged
+from psg.transforms.ragged import REASON, Ragged
 from psg.transforms.recompute import Context, Segment
 from psg.transforms.registry import RULES
 from psg.transforms.signals import Stop, is_final
@@ -40,6 +40,8 @@ class ModelBatching(Batching):
         self.checkpoints = 0
         self.unfinished: list[Any] = []  # generators that may hold a checkpoint open
         self._hook_owners = {"psg", None, torch_internals.saved_tensor_hooks_owner()}
+        self._hooked: dict[int, Tensor] = {}  # tensors with a gradient hook, by address
+        self._looping_ops: set[int] = set()  # the ids of modules in which shapes differ between samples
         self.repeatable = True  # its checkpointed calls can run again more than once
 
     def varies(self, tensor: Tensor) -> bool:
@@ -99,7 +101,7 @@ class ModelBatching(Batching):
         if op.kind in (Kind.PHYSICAL, Kind.AUTOGRAD):
             raise Stop(f"{op.name} gets a tensor whose shape differs between samples, in {self._inspector.where()}")
         if op.kind is Kind.FOREIGN or (self._has_large_weight(args, kwargs) and not written_by(op, args, kwargs)):
-            return self.loop(self._naming(op), "the shape of its input differs between samples", (func,), args, kwargs)
+            return self.loop(self._naming(op), REASON, (func,), args, kwargs)
         if op.body and func is not self._inside and op.function not in RULES:
             return self._step_inside(func, op.body, args, kwargs)
         self._inspector.inspect(op, args, kwargs)
@@ -146,7 +148,7 @@ class ModelBatching(Batching):
         tensors = list(tensors_in((*args, *kwargs.values())))
         weights = self.stand_ins.names_among(tensors)
         if reason or weights:
-            reason = reason or "the shape of its input differs between samples"
+            reason = reason or REASON
             self.ledger.note_loop(self._naming(op), reason, weights)
         ragged = [tensor for tensor in tensors if type(tensor) is Ragged]
         if ragged:
@@ -157,7 +159,9 @@ class ModelBatching(Batching):
         result = below_level(
             loop_op, func, op, args, kwargs, self.number, size, self.copies, ragged=True, random=random
         )
-        self.irregular |= any(type(tensor) is Ragged for tensor in tensors_in((result,)))
+        if not ragged and any(type(tensor) is Ragged for tensor in tensors_in((result,))):
+            self.irregular = True
+            self._looping_ops.add(id(self._inspector.caller()[1]))
         return result
 
     def _note_fallback(self, op: Op, args: Args, kwargs: Kwargs) -> None:
@@ -189,6 +193,9 @@ class ModelBatching(Batching):
     def _before_write(self, op: Op, targets: Sequence[Tensor], args: Args, kwargs: Kwargs) -> None:
         if any(map(self._is_derived, targets)):
             self._share_no_more()
+        if self._hooked and any(type(t) is not Ragged and torch_internals.address(t) in self._hooked for t in targets):
+            # torch drops the hooks of a view that is written to, and which results are views differs under vmap.
+            raise Stop(f"{op.name} writes to a tensor that has a gradient hook")
         super()._before_write(op, targets, args, kwargs)
 
     def _wanting_grad(self, func: Function, op: Op, args: Args, kwargs: Kwargs) -> Any:
@@ -204,6 +211,8 @@ class ModelBatching(Batching):
             return super()._special(func, op, args, kwargs)
         if op.kind is Kind.FOREIGN and op.function not in RULES and torch_internals.operator_namespace(func) is None:
             return self.loop(self._naming(op), "psg cannot see the ops inside it", (func,), args, kwargs)
+        if op.kind is Kind.READ and self._looping_ops:
+            return self._read_among_loops(func, op, args, kwargs)
         if op.kind is not Kind.AUTOGRAD:
             return super()._special(func, op, args, kwargs)
         if func is torch.autograd.grad:
@@ -213,12 +222,23 @@ class ModelBatching(Batching):
             self._share_no_more()
         if op.name == "register_hook" and self.varies(tensor):
             self.exposed = self.foreign = True
+            self._hooked[torch_internals.address(tensor)] = tensor
             self.ledger.note_loop(f"a gradient hook in {self._inspector.where()}", "it must see each sample's gradient")
             return below_level(callbacks.register, self.ledger, tensor, *args[1:], *kwargs.values())
         if op.name in ("requires_grad_", "requires_grad=") and (self.varies(tensor) or tensor in self._fresh):
             below_level(func, torch_internals.unwrap(tensor, self.number)[0], *args[1:], **kwargs)
             return tensor if op.name == "requires_grad_" else None
         return super()._special(func, op, args, kwargs)
+
+    def _read_among_loops(self, func: Function, op: Op, args: Args, kwargs: Kwargs) -> Any:
+        """A module that loops ops anyway is better looped whole than made to split the batch, as for each expert."""
+        try:
+            return super()._special(func, op, args, kwargs)
+        except Stop as stop:
+            module = self._inspector.caller()[1]
+            if id(module) in self._looping_ops and module not in (None, self.ledger.job.model):
+                stop.groups = ()
+            raise
 
     def _inner_grad(self, func: Function, op: Op, args: Args, kwargs: Kwargs) -> Any:
         with torch.enable_grad():

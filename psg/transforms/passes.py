@@ -3,14 +3,14 @@
 import contextlib
 import functools
 from collections import Counter
-from collections.abc import Sequence
-from typing import NamedTuple
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
 from psg._errors import PsgRuntimeError, is_out_of_memory, summary
-from psg.transforms import callbacks, intercepts, torch_internals
+from psg.transforms import callbacks, generators, intercepts, torch_internals
 from psg.transforms.advance import Advance, holds_data, is_activation
 from psg.transforms.batching import vmapped
 from psg.transforms.draws import Position, python_states
@@ -65,7 +65,9 @@ def vmapped_pass(
 def _forward(ledger: Ledger, fresh: Fresh, rows: Sequence[int], stand_ins: StandIns) -> tuple[Tensor, ModelBatching]:
     """A signal that leaves here says which modules were running, if looping one of them may help."""
     job, make = ledger.job, functools.partial(ModelBatching, ledger)
-    generators = python_states(ledger.state.generators)
+    state = ledger.state
+    watched = state.generators + generators.near([job.loss, *state.functions], set(map(type, job.modules.values())))
+    positions = python_states(watched)
     running: Sequence[nn.Module] = ()
     try:
         with vmapped(VmapInfo(len(rows)), job.device, Guard(ledger.state), fresh, stand_ins, make) as mode:
@@ -93,7 +95,7 @@ def _forward(ledger: Ledger, fresh: Fresh, rows: Sequence[int], stand_ins: Stand
     except Stop as stop:
         stop.modules = running
         raise
-    if python_states(ledger.state.generators) != generators:
+    if python_states(watched) != positions:
         raise Stop("the model draws from a Python or NumPy generator of its own, which vmap cannot do for each sample")
     return losses.expand(len(rows)) if dim is None else losses, mode
 
@@ -174,8 +176,12 @@ def decoy_changes(job: Job, state: ModelState) -> Changes | None:
 
     Once code has read sample data it looks like any value, and real samples may agree by chance. A made-up one won't.
     """
+    return trial_changes(job, state, job.samples.decoy)
+
+
+def trial_changes(job: Job, state: ModelState, make_sample: Callable[[], Any]) -> Changes | None:
     try:
-        sample = job.samples.decoy()
+        sample = make_sample()
         with Guard(state):
             job.loss(sample)
     except Exception as error:
@@ -192,15 +198,16 @@ def looped_pass(job: Job, state: ModelState, lessons: Lessons, rows: Sequence[in
     mode, parameters = Single(ledger), list(job.parameters.values())
     losses: list[Tensor] = []
     changes: list[Changes] = []
-    differentiable = False
+    differentiable, first = False, None
     for position, row in enumerate(rows):
         if position:
-            changes.append(state.take_changes(thorough=True))
+            changes.append(_take_changes(state, first))
         sample = job.samples.one(row)
         mode.turn_to(position)
         with mode.blaming_rules():
             with mode:
                 loss = job.loss(sample)
+            first = state.peek_changes() if mode.recomputes else None
             if loss.requires_grad:
                 differentiable = True
                 with mode.differentiating(position):
@@ -213,4 +220,9 @@ def looped_pass(job: Job, state: ModelState, lessons: Lessons, rows: Sequence[in
     with ledger.backward():
         mode.tray.flush(reason)
     sink.end(torch.cat(losses))
-    return Outcome(ledger, [*changes, state.take_changes(thorough=True)], differentiable)
+    return Outcome(ledger, [*changes, _take_changes(state, first)], differentiable)
+
+
+def _take_changes(state: ModelState, before_recomputing: Changes | None) -> Changes:
+    changes = state.take_changes(thorough=True)
+    return changes if before_recomputing is None else before_recomputing

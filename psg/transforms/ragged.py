@@ -8,6 +8,8 @@ from torch import Tensor
 
 from psg.transforms import torch_internals
 
+REASON = "the shape of its input differs between samples"  # for a loop that follows from an earlier one
+
 
 class Ragged(Tensor):
     """Only a model's mode can compute with it. Its own metadata are the first sample's, and must never be read."""

@@ -1,19 +1,24 @@
 """The Python objects that a call can reach, where each sample must find its own values and may leave its own edits."""
 
-import contextlib
 import enum
 import functools
+import gc
+import inspect
 from collections import deque
 from collections.abc import Iterable, Sequence
 from types import CellType, FunctionType, MethodType, ModuleType
 from typing import Any
 
+import numpy as np
 from torch import Tensor, nn
+from torch.autograd import Function
 
 from psg.transforms import containers, torch_internals
 from psg.transforms.containers import CONTAINERS
 from psg.transforms.ragged import Ragged, rows_of
+from psg.transforms.signals import Stop
 from psg.transforms.unread import Unread
+from psg.transforms.variables import Variable, slots_of, stored_names
 
 # What lies beyond is not followed. A varying tensor from there stops the pass when it is used, as does one left there.
 _MAX_VALUES = 20_000
@@ -62,15 +67,15 @@ class Rows:
 
 
 class Reach:
-    """Follows attributes, items, closures and the globals that functions name."""
+    """Follows attributes, items, closures, the globals that functions name, and the variables that they assign to."""
 
     def __init__(self, roots: Iterable[Any], rows: Rows) -> None:
         self._rows = rows
         self.seen: dict[int, Any] = {}
         self._filled: list[tuple[Any, Any]] = []
         self._empty: list[Any] = []
-        # A closure's variables and a function's defaults: the owner, the attribute, and a list that stands for it.
-        self._slots: list[tuple[Any, str, list[Any]]] = []
+        self._variables: dict[tuple[int, str], Variable] = {}
+        self._arrays: list[tuple[np.ndarray, np.ndarray]] = []  # each with a copy
         self._varying: list[tuple[Any, Any]] = []
         pending = deque(roots)
         while pending and len(self.seen) < _MAX_VALUES:
@@ -84,7 +89,7 @@ class Reach:
         self._watch = containers.Watch(self._filled, self._empty)
 
     def _inside(self, value: Any) -> Iterable[Any]:
-        kind = type(value)
+        kind: Any = type(value)
         if kind is Unread or issubclass(kind, Tensor):
             return ()
         if issubclass(kind, (*CONTAINERS, tuple)):
@@ -99,26 +104,40 @@ class Reach:
         if kind is functools.partial:
             return value.func, value.args, value.keywords
         if kind is CellType:
-            try:
-                return self._hold_attribute(value, "cell_contents")
-            except ValueError:  # the variable has no value yet
-                return ()
+            return self._hold_variable(value, "cell_contents")
+        if kind is np.ndarray and value.size <= _MAX_LENGTH and value.flags.writeable and value.dtype != object:
+            self._arrays.append((value, value.copy()))
+        if isinstance(value, type) and issubclass(value, Function):
+            return value.forward, value.setup_context, value.backward
         if is_fixture(value) or _is_library(kind.__module__):
             return ()
-        return getattr(value, "__dict__", None), kind.forward if issubclass(kind, nn.Module) else None
+        slots = [item for name in slots_of(kind) for item in self._hold_variable(value, name)]
+        return getattr(value, "__dict__", None), *slots, *(_methods(kind) if issubclass(kind, nn.Module) else ())
 
     def _used_by(self, function: FunctionType) -> Iterable[Any]:
-        home = function.__globals__.get("__name__")
-        if _is_library(home):
+        home = function.__globals__
+        if _is_library(home.get("__name__")):
             return ()
-        named = (function.__globals__.get(name) for name in function.__code__.co_names)
-        data = [value for value in named if type(value) in CONTAINERS and not str(home).startswith("torch.")]
-        defaults = self._hold_attribute(function, "__defaults__") if self._rows.varies(function.__defaults__) else ()
-        return *(function.__closure__ or ()), function.__defaults__, function.__kwdefaults__, *defaults, *data
+        found = [*(function.__closure__ or ()), function.__defaults__, function.__kwdefaults__]
+        if self._rows.varies(function.__defaults__):
+            found += self._hold_variable(function, "__defaults__")
+        if str(home.get("__name__")).startswith("torch."):
+            return found
+        named = [home[name] for name in function.__code__.co_names if name in home]
+        found += [value for value in named if type(value) is not FunctionType or value.__globals__ is home]
+        variables, attributes = stored_names(function.__code__)
+        for name in variables:
+            found += self._hold_variable(home, name)
+        for owner in (*named, *gc.get_referents(*function.__closure__ or ())) if attributes else ():
+            for name in attributes if isinstance(owner, type | ModuleType) else ():
+                found += self._hold_variable(owner, name)
+        return found
 
-    def _hold_attribute(self, owner: Any, name: str) -> Iterable[Any]:
-        self._slots.append((owner, name, holder := [getattr(owner, name)]))
-        return self._hold(holder)
+    def _hold_variable(self, owner: Any, name: str) -> Iterable[Any]:
+        if (id(owner), name) in self._variables:
+            return ()
+        variable = self._variables[id(owner), name] = Variable(owner, name)
+        return self._hold(variable.holder)
 
     def _hold(self, container: Any) -> Iterable[Any]:
         self._filled.append(pair := (container, containers.snapshot(container)))
@@ -137,13 +156,12 @@ class Reach:
         self._given = {id(container): self.for_sample(content, position) for container, content in self._varying}
         for container, _ in self._varying:
             containers.refill(container, self._given[id(container)])
-        self.write_slots()
+        self.write_variables()
 
     def leave(self) -> list[tuple[Any, Any, Any]]:
         """Puts everything back. Returns each container that the sample edited, with its content before and after."""
-        for owner, name, holder in self._slots:
-            with contextlib.suppress(ValueError):  # the variable was deleted
-                holder[0] = getattr(owner, name)
+        for variable in self._variables.values():
+            variable.read()
         edits = []
         for container, content in self._varying:
             if containers.edited(container, self._given[id(container)]):
@@ -152,14 +170,30 @@ class Reach:
         for container, content in self._watch.edits():
             edits.append((container, content, containers.snapshot(container)))
             containers.refill(container, content)
-        self.write_slots()
+        self.write_variables()
+        if written := [(array, copy) for array, copy in self._arrays if array.tobytes() != copy.tobytes()]:
+            for array, copy in written:
+                array[...] = copy
+            raise Stop("code that runs for each sample in turn writes to a NumPy array that all samples share")
         return edits
 
     def identity(self, container: Any) -> int:
-        """Its key in `seen`."""
-        return next((id(owner) for owner, _, holder in self._slots if holder is container), id(container))
+        """Its key in `seen`, or that of the variable's owner."""
+        return next((id(v.owner) for v in self._variables.values() if v.holder is container), id(container))
 
-    def write_slots(self) -> None:
-        """Call it after refilling containers, since some stand for a closure's variables."""
-        for owner, name, holder in self._slots:
-            setattr(owner, name, holder[0])
+    def write_variables(self) -> None:
+        """Call it after refilling containers, since some stand for variables."""
+        for variable in self._variables.values():
+            variable.write()
+
+
+@functools.lru_cache(maxsize=1024)
+def _methods(kind: type) -> tuple[Any, ...]:
+    """A module's `forward`, and the methods that it names."""
+    found = [inspect.getattr_static(kind, "forward", None)]
+    for method in found:
+        for name in method.__code__.co_names if type(method) is FunctionType else ():
+            other = inspect.getattr_static(kind, name, None)
+            if type(other) is FunctionType and other not in found and not hasattr(nn.Module, name):
+                found.append(other)
+    return tuple(found)

@@ -83,12 +83,14 @@ def run(
             plans.append((container, joiner.contents([c[2:] for c in contents] if container is call else contents)))
         # What the code computed under enable_grad has a graph, also where its caller turned autograd off.
         with torch.set_grad_enabled(grad_enabled or any(row.requires_grad for rows in joiner.columns for row in rows)):
-            columns = _bridged(level, mode, reason, code, inputs, joiner.columns)
+            # The backward pass can reach the arguments too, as through a Function's `ctx`.
+            shared = [value for value in (*args, *kwargs.values()) if not isinstance(value, Tensor | tuple)]
+            columns = _bridged(level, mode, reason, (*code, *shared), inputs, joiner.columns)
             joiner.joined += [_joined(level, what, rows) for rows in columns]
-        _watch_aliases(level, inputs, joiner)
+        _watch_aliases(level, inputs, joiner, mode.hooked)
         for container, build in plans:
             containers.refill(container, build())
-        reach.write_slots()
+        reach.write_variables()
     return call[-1]
 
 
@@ -101,15 +103,15 @@ def _joined(level: Level, what: str, rows: Sequence[Tensor]) -> Tensor:
     return result
 
 
-def _watch_aliases(level: Level, inputs: _Inputs, joiner: Joiner) -> None:
-    """Outputs that share memory for one sample do not once they are stacked."""
+def _watch_aliases(level: Level, inputs: _Inputs, joiner: Joiner, hooked: set[int]) -> None:
+    """Outputs that share memory for one sample do not once they are stacked. A write to a view drops its hooks."""
     holders: dict[int, list[Tensor]] = {}
     for tensor in inputs.tensors:
         holders.setdefault(address(tensor), []).append(tensor)
     shared = []
     for rows, result in zip(joiner.columns, joiner.joined, strict=True):
         for start in {address(row) for row in rows if row.numel()}:
-            shared += [start] * (start in holders)
+            shared += [start] * (start in holders or start in hooked)
             holders.setdefault(start, []).extend(result.rows if type(result) is ragged.Ragged else (result,))
     for start in set(shared):
         level.copies.watch(*holders[start])

@@ -36,6 +36,7 @@ class Single(Guard):
     def __init__(self, ledger: Ledger) -> None:
         super().__init__(ledger.state)
         self.ledger, self.tray, self.position = ledger, Tray(ledger), 0
+        self.recomputes = False  # the code uses activation checkpointing
         self.tapped = False  # some rule has attached a factor
         if ledger.large is None:
             parameters = ledger.job.parameters.values() if ledger.lessons.rules_in_loops else ()
@@ -87,13 +88,8 @@ class Single(Guard):
         self.inspect(op, args, kwargs)
         if op.kind is Kind.AUTOGRAD and op.name in ("grad", "backward"):
             return self._inner_backward(func, args, kwargs)
-        if (
-            self.tapped
-            and op.name == "grad_fn"
-            and args[0].grad_fn
-            and not torch_internals.function_of(args[0].grad_fn)
-        ):
-            self.without_rules()  # a rule's nodes are not the ones that the code expects
+        if self.tapped and op.name in ("grad_fn", "register_hook") and _shows_a_rule(op, args[0]):
+            self.without_rules()
         if not self._large or not any(id(t) in self._large for t in tensors_in((*args, *kwargs.values()))):
             return func(*args, **kwargs)
         if op.name == "register_hook" or (op.name in ("retain_grad", "grad_fn") and id(args[0]) in self._views):
@@ -195,6 +191,13 @@ class Single(Guard):
         finally:
             self.backwards = False
         self.raise_if_stopped()
+
+
+def _shows_a_rule(op: Op, tensor: Tensor) -> bool:
+    """A rule's nodes are not the ones that code expects, and its results are views where the op's may not be."""
+    if op.name == "register_hook":
+        return torch_internals.base_of(tensor) is not tensor
+    return bool(tensor.grad_fn) and not torch_internals.function_of(tensor.grad_fn)
 
 
 def _suits_rules(parameter: Tensor) -> bool:

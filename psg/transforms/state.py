@@ -1,23 +1,25 @@
 """A model's state at the call: what a forward pass changed in it, and how to put it back."""
 
-import random
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from itertools import chain, compress, filterfalse
+from types import FunctionType
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor, nn
+from torch.utils.hooks import RemovableHandle
 
 from psg._errors import PsgRuntimeError
 from psg.transforms import torch_internals
-from psg.transforms.containers import CONTAINERS, Watch, refill, snapshot
+from psg.transforms.containers import CONTAINERS, Watch, is_helper, refill, snapshot
+from psg.transforms.generators import GENERATORS
 
-_GENERATORS = (random.Random, np.random.Generator, np.random.RandomState)
 _DELETED = object()
 # Small buffers are copied up front, since some ops write to them unannounced. The rest are copied on a write.
 _SMALL = 1 << 18
+# An object may lead to a tokeniser, a dataset or the whole trainer, so the walk beyond the modules is bounded.
+HOPS, MAX_LENGTH = 2, 256
 
 
 @dataclass(frozen=True)
@@ -27,6 +29,7 @@ class Change:
     target: Any  # a tensor that was written, or a container that was edited
     key: Any  # the entry, if the container is a dict
     value: Any
+    transient: bool = False  # it never stays
 
     def apply(self) -> None:
         if isinstance(self.target, Tensor):
@@ -49,10 +52,10 @@ def _overwrite(tensor: Tensor, value: Tensor) -> None:
         tensor.data = value.clone()
 
 
-def _of_type(values: list[Any], kinds: list[type], wanted: Any) -> Iterator[Any]:
+def _of_type(values: list[Any], kinds: list[type], distinct: set[type], wanted: Any) -> Iterable[Any]:
     """`kinds` are the types of `values`. A model has thousands of attributes, so the loop over them is left to C."""
-    chosen = {kind for kind in set(kinds) if issubclass(kind, wanted)}
-    return compress(values, map(chosen.__contains__, kinds))
+    chosen = {kind for kind in distinct if issubclass(kind, wanted)}
+    return compress(values, map(chosen.__contains__, kinds)) if chosen else ()
 
 
 def same_tensor(a: Tensor, b: Tensor) -> bool:
@@ -64,7 +67,7 @@ def same_tensor(a: Tensor, b: Tensor) -> bool:
 
 
 class ModelState:
-    """Covers parameters, buffers, and each module's attributes, down through nested containers to their tensors."""
+    """Covers parameters, buffers, and each module's attributes, down through containers and plain objects."""
 
     def __init__(self, modules: dict[str, nn.Module]) -> None:
         self.modules = modules  # by name, as named_modules() gives them
@@ -75,34 +78,45 @@ class ModelState:
         self._filled: list[tuple[Any, Any]] = []  # each container with what it held
         self._empty: list[Any] = []  # mostly tables of hooks
         self.generators: list[Any] = []  # Python's and NumPy's
+        self.functions: list[Any] = []
+        self._hooked: dict[int, Tensor] = {}
+        self._first_hook = RemovableHandle.next_id
         tables = [table for module in self.modules.values() for table in torch_internals.registered_tensors(module)]
         for table in filter(None, tables):
             for _, tensor in table.items():
                 if tensor is not None:
                     self._track(tensor, eagerly=True)
-        self._walk([vars(module) for module in self.modules.values()])
+        seen: set[int] = set()
+        helpers = self._walk([vars(module) for module in self.modules.values()], seen, top=True)
+        for _ in range(HOPS):
+            helpers = self._walk([vars(helper) for helper in helpers if id(vars(helper)) not in seen], seen, top=False)
         self._watch = Watch(self._filled, self._empty)
         self._versions = {key: torch_internals.version(tensor) for key, tensor in self._tensors.items()}
         self._autograd = [(p, p.requires_grad, p.grad) for p in self._tensors.values() if isinstance(p, nn.Parameter)]
 
-    def _walk(self, containers: list[Any]) -> None:
-        """Records the modules' namespaces and all that is nested in them, a level at a time."""
-        seen: set[int] = set()
-        top = True
+    def _walk(self, containers: list[Any], seen: set[int], *, top: bool) -> list[Any]:
+        """Records namespaces and the containers nested in them, a level at a time. Returns the objects among them."""
+        helpers: dict[int, Any] = {}
+        bounded = not top
         while containers:
             seen.update(map(id, containers))
             self._filled += [(c, snapshot(c)) for c in containers if not isinstance(c, tuple)]
             values = list(chain.from_iterable(c.values() if isinstance(c, dict) else c for c in containers))
             kinds = list(map(type, values))
-            for tensor in _of_type(values, kinds, Tensor):
+            distinct = set(kinds)
+            for tensor in _of_type(values, kinds, distinct, Tensor):
                 if id(tensor) not in self._tensors:
                     self._track(tensor, eagerly=top)  # a container may hold thousands
-            if any(issubclass(kind, _GENERATORS) for kind in set(kinds)):
-                self.generators += _of_type(values, kinds, _GENERATORS)
-            inner = list(_of_type(values, kinds, CONTAINERS))
+            self.generators += _of_type(values, kinds, distinct, GENERATORS)
+            self.functions += _of_type(values, kinds, distinct, FunctionType)
+            if plain := set(filter(is_helper, distinct)):
+                helpers |= {id(value): value for value in compress(values, map(plain.__contains__, kinds))}
+            inner = list(_of_type(values, kinds, distinct, CONTAINERS))
             self._empty += filterfalse(None, inner)
-            filled = filter(None, chain(inner, _of_type(values, kinds, tuple)))
-            containers, top = list({id(c): c for c in filled if id(c) not in seen}.values()), False
+            filled = filter(None, chain(inner, _of_type(values, kinds, distinct, tuple)))
+            unseen = {id(c): c for c in filled if id(c) not in seen and not (bounded and len(c) > MAX_LENGTH)}
+            containers, top = list(unseen.values()), False
+        return list(helpers.values())[:MAX_LENGTH]
 
     def _track(self, tensor: Tensor, *, eagerly: bool) -> None:
         if torch_internals.is_batched(tensor):
@@ -127,6 +141,10 @@ class ModelState:
             self._copy(tensor)
             self._written.add(id(tensor))
 
+    def before_hook(self, tensor: Tensor) -> None:
+        if id(tensor) in self._tensors:
+            self._hooked[id(tensor)] = tensor
+
     def before_backward(self) -> None:
         """Takes `.grad` out of the way of a backward pass that the loss starts itself."""
         for parameter, _, grad in self._autograd:
@@ -141,12 +159,12 @@ class ModelState:
             if thorough or key in self._written or torch_internals.version(self._tensors[key]) != self._versions[key]
         }
 
-    def take_changes(self, *, thorough: bool) -> Changes:
+    def take_changes(self, *, thorough: bool, hooks: bool = True) -> Changes:
         """Puts the model back as it was, and returns what had changed.
 
         `thorough` also compares the buffers to which no write was seen, at the price of a wait for the device.
         """
-        changes = [*self._take_edits(), *self._take_writes(thorough)]
+        changes = [*self._take_edits(), *self._take_writes(thorough), *self._take_hooks(remove=hooks)]
         for parameter, requires_grad, grad in self._autograd:
             if parameter.requires_grad != requires_grad:
                 parameter.requires_grad_(requires_grad)
@@ -156,10 +174,19 @@ class ModelState:
 
     def peek_changes(self) -> Changes:
         """What has changed, which stays in place. The next `take_changes` must be thorough."""
-        changes = self.take_changes(thorough=True)
+        changes = self.take_changes(thorough=True, hooks=False)
         for change in changes.values():
-            change.apply()
+            if not change.transient:
+                change.apply()
         return changes
+
+    def _take_hooks(self, *, remove: bool) -> Iterator[Change]:
+        for tensor in self._hooked.values():
+            yield Change(f"a hook on {self._name(tensor)[0]}", False, tensor, "hook", None, transient=True)
+            if remove:
+                torch_internals.remove_hooks_since(tensor, self._first_hook)
+        if remove:
+            self._hooked = {}
 
     def _take_edits(self) -> Iterator[Change]:
         for container, content in self._watch.edits():

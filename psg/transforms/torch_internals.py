@@ -434,6 +434,13 @@ def accumulation_hooks(leaf: Tensor) -> dict[int, Any] | None:
     return leaf._post_accumulate_grad_hooks
 
 
+def remove_hooks_since(leaf: Tensor, first: int) -> None:
+    """Those whose handles have an id of `first` or more."""
+    for table in filter(None, (gradient_hooks(leaf), accumulation_hooks(leaf))):
+        for key in [key for key in table if key >= first]:
+            del table[key]
+
+
 def count_module_hooks(module: torch.nn.Module) -> int:
     """Those around its forward and backward passes."""
     tables = module._forward_pre_hooks, module._forward_hooks, module._backward_pre_hooks, module._backward_hooks

@@ -1,7 +1,7 @@
 """A parameter's per-sample stand-in, and how a rule hands over its gradient as a factor."""
 
 import weakref
-from collections.abc import Callable, Collection, Container, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Container, Iterable, Mapping, Sequence, ValuesView
 from typing import Any
 
 import torch
@@ -124,7 +124,7 @@ class StandIns:
         """`values`, with a vmapped stand-in for each trainable parameter."""
         # Without autograd a parameter is a constant: what follows from it is computed once, and may be stored.
         if not torch.is_grad_enabled():
-            return values
+            return values if len(self.weights) == len(self.names) else self._constants(values)
         result = None
         for position, value in enumerate(values):
             if id(value) in self.names:
@@ -136,6 +136,12 @@ class StandIns:
         if result is None:
             return values
         return result if type(values) is list else tuple(result)
+
+    def _constants(self, value: Any) -> Any:
+        if type(value) in (list, tuple) or isinstance(value, ValuesView):
+            return (list if type(value) is list else tuple)(map(self._constants, value))
+        owner = owner_behind(value) if self.weights.get(id(value)) is not None else None
+        return owner.value if owner else value
 
 
 def shared_weight(weight: Tensor | None) -> Tensor | None:

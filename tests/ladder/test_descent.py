@@ -171,7 +171,7 @@ def test_torchscript():
     model, batch = around(lambda h, x: h.tanh())
     model.a = torch.jit.script(model.a)
     for _ in range(3):  # its executor optimises after the first runs
-        check(model, batch, probed, "loop")
+        check(model, batch, probed, "rule loop")
 
 
 @pytest.mark.skipif(not hasattr(nn, "LinearCrossEntropyOptions"), reason="this release of torch has no such loss")
