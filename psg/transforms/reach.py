@@ -128,9 +128,11 @@ class Reach:
         variables, attributes = stored_names(function.__code__)
         for name in variables:
             found += self._hold_variable(home, name)
-        for owner in (*named, *gc.get_referents(*function.__closure__ or ())) if attributes else ():
-            for name in attributes if isinstance(owner, type | ModuleType) else ():
-                found += self._hold_variable(owner, name)
+        by_name = "setattr" in function.__code__.co_names
+        for owner in (*named, *gc.get_referents(*function.__closure__ or ())) if attributes or by_name else ():
+            if isinstance(owner, type | ModuleType):
+                plain = {name for name, value in vars(owner).items() if by_name and type(value) in _ATOMS}
+                found += [item for name in attributes | plain for item in self._hold_variable(owner, name)]
         return found
 
     def _hold_variable(self, owner: Any, name: str) -> Iterable[Any]:

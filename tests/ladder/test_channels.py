@@ -104,6 +104,8 @@ def test_a_write_after_a_hook_keeps_or_drops_it_as_torch_does(layer, width, loop
 
 
 class Put(torch.autograd.Function):
+    scale = 1.0
+
     @staticmethod
     def forward(ctx, x, box):
         ctx.box = box
@@ -211,6 +213,7 @@ CHANNELS = {
     "thread-local": (put_on(lambda self: LOCAL), lambda self: LOCAL.scale),
     "a global variable": (put_global, lambda self: SCALE),
     "a class attribute": (put_on_class, lambda self: Stash.other),
+    "a class attribute by name": (lambda s, h: (setattr(Put, "scale", h.std().item()), h)[1], lambda s: Put.scale),
     "an array": (lambda self, h: (ARRAY.fill(h.std().item()), h)[1], lambda self: ARRAY[0]),
 }
 
