@@ -78,8 +78,10 @@ class Watch:
 
     def edits(self) -> list[tuple[Any, Any]]:
         """Each edited container, with its snapshot."""
-        same = list(map(len, self._dicts)) == self._sizes and all(
-            map(operator.is_, values_of(self._dicts), self._values)
+        same = not self._dicts or (
+            list(map(len, self._dicts)) == self._sizes and all(map(operator.is_, values_of(self._dicts), self._values))
         )
         found = [pair for pair in (self._others if same else self._filled) if edited(*pair)]
+        if not any(self._empty):
+            return found
         return found + [(container, {}) for container in {id(c): c for c in filter(None, self._empty)}.values()]

@@ -9,8 +9,9 @@ from torch import Tensor
 
 from psg.transforms import torch_internals
 from psg.transforms.draws import Draws
+from psg.transforms.guard import CHECKS
 from psg.transforms.ledger import Ledger
-from psg.transforms.ops import Function, Kind, Op, tensors_in, written_by
+from psg.transforms.ops import HIDDEN_WRITES, Function, Kind, Op, describe, tensors_in, written_by
 from psg.transforms.single import Single
 
 _BIRTH = "_psg_birth"
@@ -75,6 +76,16 @@ class Enclosed(Single):
     def _is_from_outside(self, tensor: Tensor) -> bool:
         return id(tensor) in self.ledger.names or any(id(tensor) in ids for ids in self.outside)
 
+    def __torch_function__(self, func: Function, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        op = describe(func)
+        if kwargs or not op.is_simple or self._large or op.function in CHECKS or op.function in HIDDEN_WRITES:
+            return super().__torch_function__(func, types, args, kwargs)
+        # Most calls come this way, which is `run` without the cases that they cannot meet.
+        tensors = list(tensors_in(args))
+        private = sum(map(self._is_private, tensors)) > 0 or self._has_read
+        self._mark_results(op, tensors, result := func(*args), private)
+        return result
+
     def run(self, func: Function, op: Op, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         tensors = list(tensors_in((*args, *kwargs.values()) if kwargs else args))
         private = sum(map(self._is_private, tensors)) > 0 or self._has_read or op.random
@@ -91,14 +102,18 @@ class Enclosed(Single):
                 if birth := self._birth(tensor):
                     self.mark(tensor, owns=birth.owns)
         if op.kind in _MAKERS:
-            owns = op.name not in _ALIASES or not tensors or self.owns(tensors[0])
-            for tensor in (result,) if type(result) is Tensor else tensors_in((result,)):
-                if id(tensor) not in map(id, tensors):
-                    self.mark(tensor, private=private, owns=owns)
-                    base = torch_internals.base_of(tensor)  # an op may return a view of a tensor that it made
-                    if base is not tensor and not any(base is torch_internals.base_of(given) for given in tensors):
-                        self.mark(base, private=private, owns=owns)
+            self._mark_results(op, tensors, result, private)
         return result
+
+    def _mark_results(self, op: Op, inputs: list[Tensor], result: Any, private: bool) -> None:
+        owns = op.name not in _ALIASES or not inputs or self.owns(inputs[0])
+        birth = self.ledger.number, self._number, self.position, private, owns
+        for tensor in (result,) if type(result) is Tensor else tensors_in((result,)):
+            if id(tensor) not in map(id, inputs):
+                setattr(tensor, _BIRTH, birth)
+                base = torch_internals.base_of(tensor)  # an op may return a view of a tensor that it made
+                if base is not tensor and id(base) not in map(id, map(torch_internals.base_of, inputs)):
+                    setattr(base, _BIRTH, birth)
 
     def _is_private(self, tensor: Tensor) -> bool:
         birth = getattr(tensor, _BIRTH, None)

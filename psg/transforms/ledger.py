@@ -94,7 +94,7 @@ class Tray:
     def add_gradient(self, position: int, name: str, gradient: Tensor | None) -> None:
         if gradient is not None:
             dense = gradient if gradient.layout is torch.strided else gradient.to_dense()
-            self.add(position, name, dense.detach().unsqueeze(0))
+            self.add(position, name, (dense.detach() if dense.requires_grad else dense).unsqueeze(0))
 
     def flush(self, reason: str) -> None:
         for name, positions in self._reached.items():

@@ -56,6 +56,7 @@ class Op:
     unbatched: bool  # PyTorch's vmap loops over it
     function: Function  # the op in its usual spelling, under which rules and checks are filed
     body: Function | None  # for a function written in Python: a form of it whose own ops reach the mode
+    is_simple: bool  # it is one of torch's C functions, and neither writes nor draws
 
 
 def names(text: str) -> frozenset[str]:
@@ -87,7 +88,8 @@ def describe(function: Function) -> Op:
     also_writes = () if writes or kind not in _WORKING else tuple(torch_internals.mutated_arguments(function, name))
     unbatched = kind is Kind.COMPUTE and not (random or body) and torch_internals.lacks_batch_rule(name)
     usual = torch_internals.usual_spelling(function, name)
-    return Op(name, kind, writes, reshapes, also_writes, random, unbatched, usual, body)
+    is_simple = kind is Kind.COMPUTE and not (writes or also_writes or random or body)
+    return Op(name, kind, writes, reshapes, also_writes, random, unbatched, usual, body, is_simple)
 
 
 # For ops whose schema does not tell: `function(*args, **kwargs)` gives the arguments that this call writes to.

@@ -4,6 +4,7 @@ import enum
 import functools
 import gc
 import inspect
+import operator
 from collections import deque
 from collections.abc import Iterable, Sequence
 from types import CellType, FunctionType, MethodType, ModuleType
@@ -54,10 +55,11 @@ class Rows:
 
     def of(self, value: Any, position: int) -> Any:
         if id(value) not in self._parts:
+            if issubclass(type(value), tuple):
+                items = [self.of(item, position) for item in value]
+                return value if all(map(operator.is_, items, value)) else rebuilt(value, items)
             if not self.varies(value):
                 return value
-            if issubclass(type(value), tuple):
-                return rebuilt(value, [self.of(item, position) for item in value])
             parts = self._parts[id(value)] = value._rows() if type(value) is Unread else self._split(value)
             self.sources.update(dict.fromkeys(map(id, parts), value))
         return self._parts[id(value)][position]
@@ -86,7 +88,9 @@ class Reach:
                     self._empty.append(value)
                 else:
                     pending.extend(self._inside(value))
-        self._watch = containers.Watch(self._filled, self._empty)
+        varying = {id(container) for container, _ in self._varying}
+        self._watch = containers.Watch([pair for pair in self._filled if id(pair[0]) not in varying], self._empty)
+        self._held = [variable for variable in self._variables.values() if id(variable.holder) in varying]
 
     def _inside(self, value: Any) -> Iterable[Any]:
         kind: Any = type(value)
@@ -158,7 +162,8 @@ class Reach:
         self._given = {id(container): self.for_sample(content, position) for container, content in self._varying}
         for container, _ in self._varying:
             containers.refill(container, self._given[id(container)])
-        self.write_variables()
+        for variable in self._held:
+            variable.write()
 
     def leave(self) -> list[tuple[Any, Any, Any]]:
         """Puts everything back. Returns each container that the sample edited, with its content before and after."""
@@ -172,8 +177,11 @@ class Reach:
         for container, content in self._watch.edits():
             edits.append((container, content, containers.snapshot(container)))
             containers.refill(container, content)
-        self.write_variables()
-        if written := [(array, copy) for array, copy in self._arrays if array.tobytes() != copy.tobytes()]:
+        for variable in self._variables.values() if edits else self._held:
+            variable.write()
+        if self._arrays and (
+            written := [(array, copy) for array, copy in self._arrays if array.tobytes() != copy.tobytes()]
+        ):
             for array, copy in written:
                 array[...] = copy
             raise Stop("code that runs for each sample in turn writes to a NumPy array that all samples share")

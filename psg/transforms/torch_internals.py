@@ -224,7 +224,8 @@ def has_backward_hooks(module: torch.nn.Module) -> bool:
 
 def base_of(tensor: Tensor) -> Tensor:
     """The tensor that this is a view of, or itself."""
-    return tensor if tensor._base is None else tensor._base
+    base = tensor._base
+    return tensor if base is None else base
 
 
 def wrapper_like(kind: type, like: Tensor) -> Any:
