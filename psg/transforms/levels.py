@@ -23,6 +23,7 @@ class Level(TorchFunctionMode):
         self.number, self.info, self.draws, self.stand_ins = number, info, draws, stand_ins
         self.exposed = False  # code has seen sample data as plain tensors, and may have stored it
         self.foreign = False  # some of that code is the user's, and may run in the backward pass too
+        self.encloses = False  # the user's code has run in a loop, whose own mode watches its backward pass
         self.widened = False  # a value that all samples share was given a batch axis
         self.differentiating = 0  # how many runs of `grad` are under way inside it
         self.irregular = False  # tensors other than plain and vmapped ones may be about, so each op needs a closer look

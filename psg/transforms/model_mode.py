@@ -221,7 +221,7 @@ class ModelBatching(Batching):
         if op.name in ("register_hook", "requires_grad_", "requires_grad=", "detach_") and self._is_derived(tensor):
             self._share_no_more()
         if op.name == "register_hook" and self.varies(tensor):
-            self.exposed = self.foreign = True
+            self.exposed = self.encloses = True
             self._hooked[torch_internals.address(tensor)] = tensor
             self.ledger.note_loop(f"a gradient hook in {self._inspector.where()}", "it must see each sample's gradient")
             return below_level(callbacks.register, self.ledger, tensor, *args[1:], *kwargs.values())

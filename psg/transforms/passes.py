@@ -52,7 +52,7 @@ def vmapped_pass(
                     _backward(ledger, mode, losses, stale, hooks)
         finally:
             stand_ins.release()
-    changes = state.take_changes(thorough=mode.foreign or first is not None or bool(hooks))
+    changes = state.take_changes(thorough=mode.foreign or mode.encloses or first is not None or bool(hooks))
     changes = _checked(job, state, changes if first is None else first, exposed=mode.exposed or bool(hooks))
     try:
         sink.end(losses.detach().reshape(len(rows)))
@@ -105,7 +105,7 @@ def _backward(
 ) -> None:
     job, sink, stand_ins = ledger.job, ledger.sink, list(mode.stand_ins.made)
     foreign, recomputes = mode.foreign, mode.checkpoints > 0
-    mode.stand_ins.volatile.update(ledger.state.addresses_to_restore(thorough=foreign or recomputes))
+    mode.stand_ins.volatile.update(ledger.state.addresses_to_restore(thorough=foreign or mode.encloses or recomputes))
     twice = recomputes and mode.repeatable and ledger.lessons.repeats and sink.measure_first()
     if sink.eager:
         counts = Counter(name for name, _ in stand_ins)

@@ -48,7 +48,7 @@ def run(
     """The vmapped result of `code[0](*args, **kwargs)`. The rest of `code` is what else may run, then or backwards."""
     if not level.is_innermost():
         raise Stop(f"{what} cannot run for each sample in turn inside another transform")
-    level.exposed = level.foreign = True
+    level.exposed = level.encloses = True
     ledger.note_loop(what, reason)
     grad_enabled = torch.is_grad_enabled()
     with levels.below(level.number), torch_internals.saved_tensor_hooks_allowed():
