@@ -69,8 +69,9 @@ class Advance:
         self._first = True
 
     def agree(self, changes: Changes) -> None:
-        self.dropped |= (kept := {key: c for key, c in changes.items() if not c.registered and is_activation(c)})
-        changes = {key: change for key, change in changes.items() if key not in kept}
+        activations = {key: c for key, c in changes.items() if not c.registered and is_activation(c)}
+        self.dropped |= activations
+        changes = {key: change for key, change in changes.items() if key not in activations}
         if self._first:
             self.changes, self._first = changes, False
             return

@@ -49,9 +49,10 @@ class Enclosed(Single):
         super().turn_to(position)
         self._has_read = False
 
-    def mark(self, tensor: Tensor, *, private: bool = True, owns: bool = False, position: int | None = None) -> None:
+    def mark(self, tensor: Tensor, *, owns: bool = False, position: int | None = None) -> None:
+        """As one that may depend on the sample."""
         at = self.position if position is None else position
-        setattr(tensor, _BIRTH, (self.ledger.number, self._number, at, private, owns))
+        setattr(tensor, _BIRTH, (self.ledger.number, self._number, at, True, owns))
 
     def _birth(self, tensor: Tensor) -> _Birth | None:
         birth = getattr(tensor, _BIRTH, None)

@@ -1,22 +1,13 @@
 """Checks a model against the loop through both kinds of sink, and says which rungs it took."""
 
-import contextlib
-import warnings
-
 import torch
 from torch import nn
 
 import psg
 from tests.oracle import Net, assert_equal, loop, map_batch, probed, randn
+from tests.reductions.harness import loop_allowed
 
 WIDE = 256  # a square weight of this width is large enough for rules inside loops, and for sharing
-
-
-@contextlib.contextmanager
-def loops_allowed():
-    with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "psg runs .* one sample at a time")
-        yield
 
 
 def assert_clipped(model, batch, loss_fn, expected, tolerance=None, **options):
@@ -35,7 +26,7 @@ def check(model, batch, loss_fn=probed, *, routes=None, looped=None, expected=No
     With `looped=""` nothing may be looped, and with "because" the whole loss must be.
     """
     expected = expected or loop(model, batch, loss_fn)
-    with loops_allowed():
+    with loop_allowed():
         assert_equal(psg.per_sample_grads(model, batch, loss_fn), expected, tolerance)
         explanation = psg.explain(model, batch, loss_fn)
         assert_clipped(model, batch, loss_fn, expected, tolerance)
@@ -66,7 +57,7 @@ def runs_of(model, batch, loss_fn=probed):
     """How often one call runs the loss."""
     calls = []
     handle = model.register_forward_pre_hook(lambda *_: calls.append(None))
-    with loops_allowed(), handle:
+    with loop_allowed(), handle:
         psg.per_sample_grads(model, batch, loss_fn)
         first = len(calls)
         psg.per_sample_grads(model, batch, loss_fn)

@@ -6,7 +6,7 @@ import torch.nn.functional as F
 from torch import nn
 
 import psg
-from tests.ladder.harness import AROUND, WIDE, between, check, loops_allowed, runs_of, scaled_by_value
+from tests.ladder.harness import AROUND, WIDE, between, check, loop_allowed, runs_of, scaled_by_value
 from tests.layers import parameter
 from tests.oracle import Net, probe, probed, quietly, randn
 
@@ -206,5 +206,5 @@ def test_backward_inside_the_loss():
 def test_a_models_own_generator_draws_for_each_sample(make):
     model = Net(lambda s, x: s.w * s.generator.random(), w=parameter())
     model.generator = eval(make, {name: __import__(name) for name in ("random", "numpy")})
-    with loops_allowed():
+    with loop_allowed():
         assert len(psg.per_sample_grads(model, randn(6))["w"].unique()) == 6

@@ -12,7 +12,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import psg
-from tests.ladder.harness import AROUND, WIDE, between, check, loops_allowed, runs_of
+from tests.ladder.harness import AROUND, WIDE, between, check, loop_allowed, runs_of
 from tests.oracle import Net, assert_equal, loop, probed, quietly, randn
 
 SCALE = 1.0
@@ -86,7 +86,7 @@ def test_a_hook_that_the_forward_pass_puts_on_a_parameter():
         return self.layer(x)
 
     model = check_calls(lambda: Net(forward, layer=nn.Linear(4, 4), done=False))
-    with loops_allowed():
+    with loop_allowed():
         assert psg.verify(model, (randn(3, 4),), probed)
     assert not (model.done or model.layer.weight._backward_hooks)
 
@@ -234,7 +234,7 @@ def test_state_in_a_plain_object_advances_once():
         return Net(forward, layer=nn.Linear(4, 4), schedule=types.SimpleNamespace(step=0, mean=randn(1) * 0))
 
     model = check_calls(make, sizes=(6,))
-    with loops_allowed():
+    with loop_allowed():
         assert psg.verify(model, (randn(3, 4),), probed)
     assert (model.schedule.step, model.schedule.mean.item()) == (1, 0)
 

@@ -12,7 +12,7 @@ from torch.utils import checkpoint as torch_checkpoint
 from torch.utils.checkpoint import checkpoint, checkpoint_sequential
 
 import psg
-from tests.ladder.harness import WIDE, assert_clipped, between, check, loops_allowed, scaled_by_value
+from tests.ladder.harness import WIDE, assert_clipped, between, check, loop_allowed, scaled_by_value
 from tests.ladder.test_regions import Experts, Reversed
 from tests.layers import parameter
 from tests.oracle import Net, assert_equal, loop, probed, quietly, randn
@@ -144,7 +144,7 @@ def test_the_bound_holds_where_a_second_backward_pass_differs():
 
 def test_an_error_in_checkpointed_code_leaves_no_hooks_behind():
     model, batch, twin = checkpointed(Net(lambda s, h: h.view(7)), False)
-    with pytest.raises(RuntimeError, match="shape"), loops_allowed():
+    with pytest.raises(RuntimeError, match="shape"), loop_allowed():
         psg.per_sample_grads(model, batch, probed)
     twin.m.inner = nn.Tanh()
     assert_equal(quietly(twin, batch, probed), loop(twin, batch, probed))

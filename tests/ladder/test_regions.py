@@ -13,7 +13,7 @@ import torch.nn.functional as F
 from torch import nn
 
 import psg
-from tests.ladder.harness import AROUND, WIDE, between, check, loops_allowed, runs_of, scaled_by_value
+from tests.ladder.harness import AROUND, WIDE, between, check, loop_allowed, runs_of, scaled_by_value
 from tests.layers import parameter
 from tests.oracle import Net, assert_equal, loop, probe, probed, quietly, randn
 
@@ -133,7 +133,7 @@ def test_a_weight_used_inside_and_outside_a_loop():
     model.m.inner = Net(lambda s, h: s.layer(scaled_by_value(h)), layer=nn.Linear(WIDE, WIDE)).double()
     check(model, batch, looped="module 'm.inner'")
     expected = loop(model, batch, probed)
-    with loops_allowed():
+    with loop_allowed():
         norms = psg.grad_norms(model, batch, probed, per_parameter=True)
     assert_equal(norms, {name: grad.flatten(1).norm(dim=1) for name, grad in expected.items()})
 
