@@ -1,6 +1,6 @@
 """Fast, exact per-sample gradients for any PyTorch model. The names in `__all__` are the whole public API."""
 
-from psg import factors
+from psg import dp, factors
 from psg import rules as _rules  # noqa: F401  (registers the built-in rules)
 from psg._batchnorm import replace_batchnorm
 from psg._clipped import clipped_grads
@@ -25,6 +25,7 @@ __all__ = [
     "clipped_grads",
     "custom_vjp",
     "custom_vmap",
+    "dp",
     "explain",
     "factors",
     "grad",

@@ -89,10 +89,22 @@ def _size(batch: Any, arrays: list[tuple[str, Any]]) -> int:
     return len(columns[0][1])
 
 
-class Batch:
-    """Implements the engine's `Samples`."""
+def leaves(batch: Any) -> dict[str, Any]:
+    """All that is no container, by path."""
+    return dict(_find(batch, "batch", lambda value: isinstance(value, Tensor) or _children(value) is None))
 
-    def __init__(self, batch: Any) -> None:
+
+def map_leaves(function: Callable[[Any], Any], node: Any) -> Any:
+    if isinstance(node, Tensor) or (children := _children(node)) is None:
+        return function(node)
+    return _rebuild(node, {key: map_leaves(function, child) for _, key, child in children})
+
+
+class Batch:
+    """Implements the engine's `Samples`. With a `device`, tensors go there only as passes take their rows."""
+
+    def __init__(self, batch: Any, device: torch.device | None = None, *, may_be_constant: bool = False) -> None:
+        self.source, self.device, self.may_be_constant = batch, device, may_be_constant
         for path, _ in _find(batch, "batch", lambda value: isinstance(value, PackedSequence)):
             raise PsgTypeError(f"{path} is a PackedSequence, which has no sample axis. Pack it inside the loss.")
         arrays = list(_find(batch, "batch", _is_array))
@@ -146,8 +158,18 @@ class Batch:
 
         return self._build(cut)
 
+    def _placed(self, tensor: Tensor) -> Tensor:
+        return tensor if self.device is None else tensor.to(self.device)
+
+    def moved(self, device: torch.device) -> Any:
+        """The whole batch, with its tensors on `device`."""
+        return self._sample(lambda t: t.to(device, non_blocking=device.type == "cuda"), lambda value, _: value)
+
+    def part(self, rows: slice) -> Any:
+        return self._sample(lambda t: self._placed(t[rows].clone()), lambda value, _: copy.copy(value[rows]))
+
     def one(self, row: int) -> Any:
-        return self._sample(lambda t: t[row : row + 1].clone(), lambda value, _: copy.copy(value[row : row + 1]))
+        return self.part(slice(row, row + 1))
 
     def decoy(self) -> Any:
         generator = torch.Generator().manual_seed(0)
@@ -157,14 +179,14 @@ class Batch:
                 return torch.rand(tensor[:1].shape, generator=generator, device="cpu").to(tensor)
             return (tensor[:1] == 0).to(tensor.dtype)  # 0 and 1 are valid as ids, labels and masks
 
-        return self._sample(made_up, lambda value, _: copy.copy(value[:1]))
+        return self._sample(lambda t: self._placed(made_up(t)), lambda value, _: copy.copy(value[:1]))
 
     def vmapped(self, rows: Sequence[int], wrap: Callable[[Tensor], Tensor], stop: Callable[[str], NoReturn]) -> Any:
         def cut(tensor: Tensor) -> Tensor:
             if type(tensor) not in (Tensor, torch.nn.Parameter):
                 stop(f"the batch holds a tensor subclass, {type(tensor).__name__}")
             part = tensor[rows.start : rows.stop].clone() if isinstance(rows, range) else tensor[list(rows)]
-            return wrap(part.unsqueeze(1))
+            return wrap(self._placed(part).unsqueeze(1))
 
         def unread(value: Any, path: str) -> Unread:
             return Unread(type(value), path, stop, lambda: [copy.copy(value[row : row + 1]) for row in rows])

@@ -36,9 +36,9 @@ def prepare(model: nn.Module, batch: Any, loss_fn: _loss.LossFn | None, chunk_si
             parameters[name] = parameter
     if not parameters:
         raise PsgValueError(f"the model ({type(model).__name__}) has no trainable parameters: none has requires_grad")
-    samples = Batch(batch)
-    device = _common_device(parameters, samples.tensors)
-    loss = without_collectives(_loss.resolve(model, batch, loss_fn), modules.values())
+    samples = batch if isinstance(batch, Batch) else Batch(batch)
+    device = _common_device(parameters, samples.tensors if samples.device is None else {})
+    loss = without_collectives(_loss.resolve(model, samples.source, loss_fn), modules.values())
     return Job(model, modules, parameters, device, samples, loss, chunk_size, _loss.key(loss_fn))
 
 
@@ -86,7 +86,7 @@ def run(job: Job, sink: Sink) -> None:
     """Feeds every sample's gradients to `sink`, then advances the state that does not depend on samples."""
     ladder = Ladder(job, sink)
     ladder.run()
-    if job.samples.size and not ladder.differentiable:
+    if job.samples.size and not (ladder.differentiable or job.samples.may_be_constant):
         raise PsgValueError(
             "no sample's loss requires grad, so it does not depend on a trainable parameter. Is it detached, or "
             "computed under no_grad?"

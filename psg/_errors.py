@@ -21,6 +21,10 @@ class PsgRuntimeError(PsgError, RuntimeError):
     pass
 
 
+class PsgImportError(PsgError, ImportError):
+    pass
+
+
 class PsgMemoryError(PsgError, MemoryError):
     pass
 

@@ -1,4 +1,4 @@
-"""The contract's loop in plain autograd, for `verify`. It shares no code with the engine's passes."""
+"""The contract's loop in plain autograd, for the checks. It shares no code with the engine's passes."""
 
 import contextlib
 import random
@@ -15,15 +15,18 @@ from psg._snapshot import Snapshot
 from psg.transforms import torch_internals
 from psg.transforms.job import Job
 
-FINE_TO_COARSE = (torch.float64, torch.float32, torch.float16, torch.bfloat16)
+TOLERANCES = {torch.float64: 1e-10, torch.float32: 1e-4, torch.float16: 4e-3, torch.bfloat16: 3e-2}
+FINE_TO_COARSE = tuple(TOLERANCES)
+# A difference is rounding if the loop's own answer moves by a quarter of it in one of eight nudged runs.
+NUDGES, MARGIN = 8, 4
 
 
 class Reference:
     """Runs samples one at a time, each from the model's state at the call. Leaving the block puts everything back."""
 
-    def __init__(self, job: Job) -> None:
-        self.job = job
-        self.snapshot = Snapshot(job.model, job.device)
+    def __init__(self, job: Job, *, frozen: bool = True) -> None:
+        self.job, self._frozen = job, frozen
+        self.snapshot = Snapshot(job.model, job.device, frozen=frozen)
         self.switched_off: dict[nn.Module, tuple[str, Any]] = {}  # with the attribute that does it, and its own value
         self.drawers: dict[nn.Module | None, None] = {}  # what draws random numbers even so; None is the loss function
         self._dtypes = {parameter.dtype.to_real() for parameter in job.parameters.values()}
@@ -69,7 +72,7 @@ class Reference:
         parameters = self.job.parameters
         step = torch.finfo(self.precision).eps
         with self._fresh():
-            for parameter in self.job.model.parameters():
+            for parameter in self.job.model.parameters() if self._frozen else parameters.values():
                 parameter.grad = None
                 if nudge and parameter.dtype.to_real() in FINE_TO_COARSE and parameter.layout is torch.strided:
                     parameter.data = parameter.data * (1 + nudge.choice((-step, step)))

@@ -1,4 +1,4 @@
-"""A full copy of a model's state, for `verify`. The engine copies only on a write, which takes a mode to see."""
+"""A full copy of a model's state, for the checks. The engine copies only on a write, which takes a mode to see."""
 
 import operator
 import pickle
@@ -26,7 +26,8 @@ def _content(container: Any) -> list[Any]:
 class Snapshot:
     """Parameters, buffers, the modules' attributes and what is nested in them, and the random generators."""
 
-    def __init__(self, model: nn.Module, device: torch.device) -> None:
+    def __init__(self, model: nn.Module, device: torch.device, *, frozen: bool = True) -> None:
+        """Without `frozen`, it spares the memory for the parameters that are not trained, and does not follow them."""
         self._containers: list[tuple[Any, list[Any]]] = []
         self._tensors: list[tuple[Tensor, Tensor, Tensor]] = []  # each with its memory and a copy of that
         self._autograd = [(p, p.requires_grad, p.grad) for p in model.parameters()]
@@ -40,7 +41,7 @@ class Snapshot:
             self._generators.append((lambda: api.get_rng_state(device), lambda state: api.set_rng_state(state, device)))
         # A scripted module keeps its tensors outside its namespace.
         pending = deque((value, 0) for value in (*model.parameters(), *model.buffers(), *map(vars, model.modules())))
-        seen: dict[int, Any] = {}
+        seen: dict[int, Any] = {id(p): p for p in model.parameters() if not (frozen or p.requires_grad)}
         while pending:
             value, hops = pending.popleft()
             if id(value) not in seen and not (hops and isinstance(value, _CONTAINERS) and len(value) > MAX_LENGTH):

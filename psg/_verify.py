@@ -15,13 +15,10 @@ from psg import _call
 from psg._errors import PsgRuntimeError, PsgValueError
 from psg._loss import LossFn
 from psg._per_sample import per_sample_grads
-from psg._reference import Reference
+from psg._reference import MARGIN, NUDGES, TOLERANCES, Reference
 from psg._table import table
 from psg.transforms.job import Job
 
-_TOLERANCES = {torch.float64: 1e-10, torch.float32: 1e-4, torch.float16: 4e-3, torch.bfloat16: 3e-2}
-# A difference is rounding if the loop's own answer moves by a quarter of it in one of eight nudged runs.
-_NUDGES, _MARGIN = 8, 4
 _REMEDY = "Draw the random numbers beforehand, and pass them in the batch."
 
 
@@ -36,7 +33,7 @@ class Verification:
 
     def __init__(self, findings: dict[str, _Finding], precision: torch.dtype, notes: list[str]) -> None:
         self.errors = {name: finding.error for name, finding in findings.items()}
-        self.tolerance = _TOLERANCES[precision]
+        self.tolerance = TOLERANCES[precision]
         self.ok = all(error <= self.tolerance for error in self.errors.values())
         self._findings, self._precision, self._notes = findings, precision, notes
 
@@ -155,10 +152,10 @@ def _is_random(job: Job, reference: Reference) -> bool:
     for row in range(job.samples.size):
         start = reference.snapshot.position()
         first = reference.gradients(row)
-        for _ in range(_NUDGES if reference.snapshot.position() != start else 0):
+        for _ in range(NUDGES if reference.snapshot.position() != start else 0):
             again = reference.gradients(row)
             if any(_distance(first[name], again[name]) for name in first) and (
-                job.device.type == "cpu" or _differ(first, again, _TOLERANCES[reference.precision])  # atomic sums vary
+                job.device.type == "cpu" or _differ(first, again, TOLERANCES[reference.precision])  # atomic sums vary
             ):
                 return True
     return False
@@ -173,7 +170,7 @@ def _compare(job: Job, reference: Reference, found: dict[str, Tensor]) -> dict[s
 
 def _judge(reference: Reference, row: int, found: dict[str, Tensor]) -> dict[str, _Finding]:
     """One sample's errors, each relative to that gradient, unless rounding alone moves the gradient further."""
-    tolerance, snapshot = _TOLERANCES[reference.precision], reference.snapshot
+    tolerance, snapshot = TOLERANCES[reference.precision], reference.snapshot
     start = snapshot.position()
     expected = reference.gradients(row)
     end = snapshot.position()
@@ -181,7 +178,7 @@ def _judge(reference: Reference, row: int, found: dict[str, Tensor]) -> dict[str
     gaps = {name: _distance(found[name], value) for name, value in expected.items()}
     scales, noise = dict(sizes), dict.fromkeys(sizes, 0.0)
     remarks = {name: "" if value.isfinite().all() else ", not finite in both" for name, value in expected.items()}
-    for trial in range(1 + _NUDGES):
+    for trial in range(1 + NUDGES):
         if not (suspects := [name for name in gaps if gaps[name] > tolerance * scales[name]]):
             break
         snapshot.rewind(start)
@@ -193,7 +190,7 @@ def _judge(reference: Reference, row: int, found: dict[str, Tensor]) -> dict[str
             )
         for name in suspects:
             if (moved := _distance(expected[name], again[name])) < math.inf:
-                noise[name] = max(noise[name], _MARGIN * moved)
+                noise[name] = max(noise[name], MARGIN * moved)
             # A gradient that is all noise is zero in exact arithmetic, and has no scale of its own.
             floor = max(sizes.values()) / 100 if sizes[name] <= noise[name] else 0
             scales[name] = max(sizes[name], noise[name] / tolerance, floor)

@@ -6,7 +6,7 @@ the line that made the tensor makes one for each sample.
 
 import sys
 from collections.abc import Iterable
-from types import CodeType, FrameType
+from types import FrameType
 from typing import Any, NoReturn
 
 from torch import Tensor
@@ -17,7 +17,7 @@ from psg.transforms.ops import Kind, Op, tensors_in
 from psg.transforms.signals import Stop
 from psg.transforms.torch_internals import address
 
-Site = tuple[CodeType, int, str]
+Site = tuple[str, str, int, str]  # module, function, instruction and op, which mean the same in another process
 _MAX_RETRIES = 12
 
 
@@ -31,7 +31,7 @@ def user_frame() -> FrameType:
 
 def _site(op: Op) -> Site:
     frame = user_frame()
-    return frame.f_code, frame.f_lasti, op.name
+    return str(frame.f_globals.get("__name__")), frame.f_code.co_qualname, frame.f_lasti, op.name
 
 
 class Fresh:

@@ -5,7 +5,6 @@ While a call is under way they are routed through here. Other threads, which hav
 
 import contextlib
 import functools
-import threading
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
@@ -13,6 +12,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils import checkpoint
 
+from psg._patches import Patches
 from psg.transforms import torch_internals
 from psg.transforms.guard import Guard
 from psg.transforms.levels import Level
@@ -81,29 +81,14 @@ def _cond(original: Callable[..., Any], pred: Any, *args: Any, **kwargs: Any) ->
     return original(bool(pred) if isinstance(pred, Tensor) and _innermost() else pred, *args, **kwargs)
 
 
-class _Patches:
-    """In place for as long as any thread is inside."""
-
-    def __init__(self) -> None:
-        self._lock, self._users, self._stack = threading.Lock(), 0, contextlib.ExitStack()
-
-    def __enter__(self) -> None:
-        with self._lock:
-            if not self._users:
-                self._stack.enter_context(torch_internals.function_apply_through(_apply))
-                self._stack.enter_context(torch_internals.checkpoint_through(_checkpoint))
-                self._stack.callback(setattr, torch, "cond", torch.cond)
-                torch.cond = functools.partial(_cond, torch.cond)
-            self._users += 1
-
-    def __exit__(self, *details: object) -> None:
-        with self._lock:
-            self._users -= 1
-            if not self._users:
-                self._stack.close()
+def _install(stack: contextlib.ExitStack) -> None:
+    stack.enter_context(torch_internals.function_apply_through(_apply))
+    stack.enter_context(torch_internals.checkpoint_through(_checkpoint))
+    stack.callback(setattr, torch, "cond", torch.cond)
+    torch.cond = functools.partial(_cond, torch.cond)
 
 
-functions_and_checkpoints = _Patches()
+functions_and_checkpoints = Patches(_install)
 
 
 def _call_module(what: str, reason: str, module: nn.Module, original: Any, /, *args: Any, **kwargs: Any) -> Any:

@@ -13,6 +13,7 @@ class Samples(Protocol):
 
     size: int
     tensors: dict[str, Tensor]  # by path
+    may_be_constant: bool  # whether it is no error if no sample's loss has a graph
 
     def one(self, row: int) -> Any:
         """A batch of one."""

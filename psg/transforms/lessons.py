@@ -3,7 +3,9 @@
 A lesson only ever picks a slower way to the same answer, so one that is out of date costs time and nothing else.
 """
 
+import contextvars
 import copy
+import hashlib
 import re
 import weakref
 from collections.abc import Hashable, Sequence
@@ -62,27 +64,32 @@ class Lessons:
 
 _NONE = Lessons()
 _by_model: dict[int, dict[Hashable, Lessons]] = {}
+# If set, it takes the place of `_by_model`. It serves one model and one loss, and its keys outlast the process.
+notebook: contextvars.ContextVar[dict[Hashable, Lessons] | None] = contextvars.ContextVar("notebook", default=None)
 
 
 def _setting(job: Job) -> Hashable:
     """What most often changes the path that a forward pass takes."""
     modules = job.modules.values()
     kinds = tuple(zip(job.modules, map(type, modules), (module.training for module in modules), strict=True))
-    return job.loss_key, kinds, tuple(job.parameters), tuple(map(torch_internals.count_module_hooks, modules))
+    model = kinds, tuple(job.parameters), tuple(map(torch_internals.count_module_hooks, modules))
+    return (job.loss_key, model) if notebook.get() is None else hashlib.sha256(repr(model).encode()).hexdigest()
 
 
 def recall(job: Job) -> Lessons:
-    known = _by_model.get(id(job.model))
+    if (known := notebook.get()) is None:
+        known = _by_model.get(id(job.model))
     return known.get(_setting(job), _NONE).copy() if known else Lessons()
 
 
 def remember(job: Job, lessons: Lessons) -> None:
     if lessons == _NONE:
         return
-    if id(job.model) not in _by_model:
-        _by_model[id(job.model)] = {}
-        weakref.finalize(job.model, _by_model.pop, id(job.model))
-    known = _by_model[id(job.model)]
+    if (known := notebook.get()) is None:
+        if id(job.model) not in _by_model:
+            _by_model[id(job.model)] = {}
+            weakref.finalize(job.model, _by_model.pop, id(job.model))
+        known = _by_model[id(job.model)]
     known[_setting(job)] = lessons
     if len(known) > _MAX_SETTINGS:
         del known[next(iter(known))]

@@ -27,6 +27,8 @@ level_of: Callable[[Tensor], int] = _C.maybe_get_level  # of the outermost wrapp
 current_level: Callable[[], int | None] = _C.maybe_current_level
 any_autocast_enabled: Callable[[], bool] = torch._C._is_any_autocast_enabled
 autocast_disabled: Callable[[], contextlib.AbstractContextManager[None]] = torch._C._DisableAutocast  # type: ignore[assignment]
+add_each: Callable[..., None] = torch._foreach_add_
+divide_each: Callable[..., None] = torch._foreach_div_
 modes_disabled: Callable[[], contextlib.AbstractContextManager[None]] = torch._C.DisableTorchFunction
 
 
@@ -451,3 +453,10 @@ def count_module_hooks(module: torch.nn.Module) -> int:
 def is_flattened(parameter: Tensor) -> bool:
     """Whether this is a flat parameter of FullyShardedDataParallel, or a view of one."""
     return "_is_flat_param" in vars(parameter) or "_fsdp_flattened" in vars(parameter)
+
+
+def cpu_generator_state(words: Tensor) -> Tensor:
+    """A state of the Mersenne Twister from all its 624 words, int64 below 2**32. A seed sets only 32 bits."""
+    state = torch.Generator().manual_seed(int(words[0])).get_state()
+    state[24 : 24 + 8 * 624].view(torch.int64)[1:] = words[1:]
+    return state

@@ -1,0 +1,196 @@
+"""Private training with a progress bar, checkpoints and evaluation, in one process or under torchrun."""
+
+import contextlib
+import os
+import sys
+import time
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import filelock
+import torch
+import torch.distributed as dist
+from torch import nn
+from tqdm import tqdm
+
+import psg
+from training import checkpoint, report
+from training.config import Config, UsageError, flattened
+
+
+@dataclass(frozen=True)
+class Task:
+    title: str
+    model: nn.Module
+    dataset: Any
+    accuracy: Callable[[torch.device], float]  # of the model, on held-out data
+    loss_fn: Callable[..., Any] | None = None
+    collate_fn: Callable[[list[Any]], Any] | None = None
+    export: Callable[[Path], None] | None = None  # writes the trained model into a folder
+
+
+@contextlib.contextmanager
+def plain_errors() -> Iterator[None]:
+    try:
+        yield
+    except (UsageError, psg.PsgError) as error:
+        sys.exit(f"error: {error}")
+    except KeyboardInterrupt:
+        print("Interrupted. The same command resumes from the last checkpoint.", file=sys.stderr)
+        sys.exit(130)
+
+
+def train(config: Config, make_task: Callable[[], Task]) -> None:
+    """Trains to the end of the plan, from the checkpoint in `run.output` if there is one."""
+    with _process_group(config.run.device) as device:
+        if config.seed is not None:
+            torch.manual_seed(config.seed % 2**64)  # for the first weights
+        trainer = _Trainer(config, make_task(), device)
+        with _claimed(config.run.output) if trainer.leads else contextlib.nullcontext():
+            trainer.resume()
+            trainer.run()
+
+
+class _Trainer:
+    def __init__(self, config: Config, task: Task, device: torch.device) -> None:
+        self.config, self.task, self.device, self.model = config, task, device, task.model.to(device).train()
+        self.leads = not dist.is_initialized() or dist.get_rank() == 0
+        self.path = config.run.output / "checkpoint.pt"
+        self.history: report.History = []
+
+        settings, trainable = config.optimizer, [p for p in self.model.parameters() if p.requires_grad]
+        self.optimizer: torch.optim.Optimizer
+        if settings.name == "sgd":
+            self.optimizer = torch.optim.SGD(trainable, settings.lr, settings.momentum, 0, settings.weight_decay)
+        elif settings.momentum:
+            raise UsageError("optimizer.momentum is for sgd, not for adamw")
+        else:
+            self.optimizer = torch.optim.AdamW(trainable, settings.lr, weight_decay=settings.weight_decay)
+        self.dp = psg.dp.DPSGD(
+            self.model,
+            self.optimizer,
+            task.dataset,
+            task.loss_fn,
+            collate_fn=task.collate_fn,
+            chunk_size=config.run.chunk_size,
+            num_workers=config.run.num_workers,
+            seed=config.seed,
+            **vars(config.privacy),
+        )
+        last = 0.0 if settings.schedule == "linear" else 1.0
+        self.scheduler = torch.optim.lr_scheduler.LinearLR(self.optimizer, 1.0, last, self.dp.steps)
+
+    def settings(self) -> dict[str, Any]:
+        """What must stay the same through a run. Files may move, and DPSGD checks the seed without storing it."""
+        found = flattened(self.config)
+        return {key: v for key, v in found if not (key.startswith("run.") or key == "seed" or isinstance(v, Path))}
+
+    def save(self) -> None:
+        frozen = {name for name, p in self.model.named_parameters(remove_duplicate=False) if not p.requires_grad}
+        parts = {
+            "settings": self.settings(),
+            "model": {name: value for name, value in self.model.state_dict().items() if name not in frozen},
+            "optimizer": self.optimizer.state_dict(),
+            "scheduler": self.scheduler.state_dict(),
+            "dp": self.dp.state_dict(),
+            "history": self.history,
+        }
+        checkpoint.save(self.path, parts)
+
+    def resume(self) -> None:
+        if (parts := checkpoint.load(self.path)) is None:
+            return
+        then, now = parts["settings"], self.settings()
+        if changed := [f"{key} was {then.get(key)!r}" for key in then | now if then.get(key) != now.get(key)]:
+            raise UsageError(
+                f"{self.path} is from other settings: {', '.join(changed)}. Change run.output for a new run."
+            )
+        self.dp.load_state_dict(parts["dp"])
+        self.model.load_state_dict(self.model.state_dict() | parts["model"])
+        self.optimizer.load_state_dict(parts["optimizer"])
+        self.scheduler.load_state_dict(parts["scheduler"])
+        self.history = parts["history"]
+        if self.leads:
+            print(f"Resuming {self.path} after step {self.dp.steps_taken} of {self.dp.steps}.")
+
+    def autocast(self) -> torch.autocast:
+        return torch.autocast(self.device.type, torch.bfloat16, enabled=self.config.run.bf16)
+
+    def evaluate(self) -> None:
+        self.model.eval()
+        with torch.no_grad(), self.autocast():
+            accuracy = self.task.accuracy(self.device)
+        self.model.train()
+        self.history.append({"step": self.dp.steps_taken, "epsilon": self.dp.epsilon(), "accuracy": accuracy})
+
+    def run(self) -> None:
+        dp, run, loss, due = self.dp, self.config.run, float("nan"), 0.0
+        if self.leads:
+            records, multiplier = len(self.task.dataset), dp.noise_multiplier
+            print(f"{self.task.title}: {records} records, {dp.steps} steps, noise multiplier {multiplier:.4g}.")
+            if not self.history:
+                self.evaluate()
+        with tqdm(total=dp.steps, initial=dp.steps_taken, unit="step", disable=not self.leads) as bar:
+            for batch in dp.batches():
+                with self.autocast():
+                    losses = dp.step(batch).losses
+                self.scheduler.step()
+                if not self.leads:
+                    continue
+                last = dp.steps_taken == dp.steps
+                if last or dp.steps_taken % run.evaluate_every == 0:
+                    self.evaluate()
+                if last or dp.steps_taken % run.checkpoint_every == 0:
+                    self.save()
+                if (now := time.monotonic()) > due or self.history[-1]["step"] == dp.steps_taken:
+                    epsilon = dp.epsilon()
+                    due = max(due, now + 50 * (time.monotonic() - now))  # so that accounting takes 2% of the time
+                loss = losses.nanmean().item() if len(losses) else loss  # not private, so it goes in no file
+                shown = f"loss {loss:.3f}, epsilon {epsilon:.2f}, accuracy {self.history[-1]['accuracy']:.1%}"
+                bar.set_postfix_str(shown, refresh=False)
+                bar.update()
+        if self.leads:
+            self.finish()
+
+    def finish(self) -> None:
+        output, delta, last = self.config.run.output, self.config.privacy.delta, self.history[-1]
+        report.write(output, self.task.title, delta, self.history)
+        if self.task.export:
+            self.task.export(output / "model")
+        print(f"Accuracy {last['accuracy']:.2%} at epsilon {last['epsilon']:.2f}, delta {delta:g}. See {output}.")
+
+
+@contextlib.contextmanager
+def _process_group(name: str) -> Iterator[torch.device]:
+    """This process's device. Under torchrun, the process joins the others."""
+    try:
+        device = torch.device(("cuda" if torch.cuda.is_available() else "cpu") if name == "auto" else name)
+        if device.type == "cuda":
+            torch.cuda.set_device(int(os.environ.get("LOCAL_RANK", device.index or 0)))
+        device = torch.empty(0, device=device).device
+    except (AssertionError, AttributeError, RuntimeError) as error:
+        raise UsageError(f"run.device = {name!r} cannot be used: {str(error).splitlines()[0]}") from error
+    with contextlib.ExitStack() as stack:
+        if dist.is_available() and "RANK" in os.environ and "WORLD_SIZE" in os.environ:
+            dist.init_process_group("nccl" if device.type == "cuda" else "gloo")
+            stack.callback(dist.destroy_process_group)
+        yield device
+
+
+@contextlib.contextmanager
+def _claimed(folder: Path) -> Iterator[None]:
+    """Two runs from one checkpoint would each count only their own steps."""
+    lock = filelock.FileLock(folder / ".lock", timeout=0)
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        lock.acquire()
+    except filelock.Timeout:
+        raise UsageError(f"another run is writing to {folder}") from None
+    except OSError as error:
+        raise UsageError(f"run.output, {folder}, cannot be written to: {error.strerror}") from error
+    try:
+        yield
+    finally:
+        lock.release()

@@ -1,0 +1,63 @@
+"""Checks of single arguments, and of the extra's packages. Each returns a plain Python value."""
+
+import importlib
+import math
+import numbers
+import sys
+from types import ModuleType
+from typing import Any
+
+import numpy as np
+from torch import Tensor
+
+from psg._errors import PsgImportError, PsgTypeError, PsgValueError
+
+
+def _plain(value: Any) -> Any:
+    return value.item() if isinstance(value, Tensor | np.ndarray | np.generic) and value.ndim == 0 else value
+
+
+def integer(value: Any, name: str, least: int | None = 1) -> int:
+    value = _plain(value)
+    wanted = "an integer" if least is None else f"an integer of at least {least}"
+    if not isinstance(value, numbers.Integral) or isinstance(value, bool):
+        raise PsgTypeError(f"{name} must be {wanted}, not {value!r}")
+    if least is not None and int(value) < least:
+        raise PsgValueError(f"{name} must be {wanted}, not {value}")
+    return int(value)
+
+
+def number(value: Any, name: str, interval: str, high: float = math.inf) -> float:
+    """A number between 0 and `high`. `interval` is "()", "[)" or "(]", and says which ends count."""
+    value = _plain(value)
+    wanted = "a number of at least 0" if interval[0] == "[" else "a number above 0"
+    wanted += " and finite" if high == math.inf else f" and {'at most' if interval[1] == ']' else 'below'} {high:g}"
+    if not isinstance(value, numbers.Real) or isinstance(value, bool):
+        raise PsgTypeError(f"{name} must be {wanted}, not {value!r}")
+    real = math.inf if abs(value) > sys.float_info.max else float(value)  # type: ignore[operator]
+    if not (0 < real < high or (real, interval[0]) == (0, "[") or (real, interval[1]) == (high, "]")):
+        raise PsgValueError(f"{name} must be {wanted}, not {value}")
+    return real
+
+
+def flag(value: Any, name: str) -> bool:
+    if not isinstance(value := _plain(value), bool):
+        raise PsgTypeError(f"{name} must be True or False, not {value!r}")
+    return value
+
+
+def batch_size(value: Any, dataset_size: int) -> int:
+    if (size := integer(value, "batch_size")) > dataset_size:
+        raise PsgValueError(f"batch_size is {size}, but the dataset has only {dataset_size} records")
+    return size
+
+
+def extra(module: str, purpose: str) -> ModuleType:
+    try:
+        return importlib.import_module(module)
+    except ImportError as error:
+        package = module.partition(".")[0].replace("_", "-")
+        raise PsgImportError(
+            f"{purpose} needs {package}, which cannot be imported ({error}). It comes with the extra psg-torch[dp]: "
+            f'run pip install ".[dp]" in a clone of psg, or pip install {package}'
+        ) from error

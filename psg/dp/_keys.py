@@ -1,0 +1,79 @@
+"""Where all randomness comes from: a secret, and streams that are named, not consumed.
+
+A step's numbers depend on the secret and the step's number alone. So neither prefetching nor a restart changes them.
+"""
+
+import contextlib
+import hashlib
+import random
+import secrets
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+import torch
+
+from psg.dp import _checks
+from psg.transforms import torch_internals
+
+
+class Key:
+    """256 bits, from which its children's and its own numbers follow by SHAKE-256."""
+
+    def __init__(self, secret: bytes) -> None:
+        self._secret = secret
+
+    @classmethod
+    def of(cls, seed: Any) -> "Key":
+        """From the operating system if `seed` is None. Every bit of a seed counts."""
+        if seed is None:
+            return cls(secrets.token_bytes(32))
+        return cls(hashlib.shake_256(f"psg {_checks.integer(seed, 'seed', None):x}".encode()).digest(32))
+
+    def child(self, *labels: str | int) -> "Key":
+        return Key(hashlib.shake_256(self._secret + repr(labels).encode()).digest(32))
+
+    def octets(self, count: int) -> bytes:
+        return hashlib.shake_256(self._secret).digest(count)
+
+    def words(self, count: int) -> np.ndarray:
+        """uint64."""
+        return np.frombuffer(self.octets(8 * count), "<u8")
+
+    def generator(self, device: torch.device) -> torch.Generator:
+        generator = torch.Generator(device)
+        if device.type == "cpu":
+            words = np.frombuffer(self.octets(4 * 624), "<u4").astype(np.int64)
+            return generator.set_state(torch_internals.cpu_generator_state(torch.from_numpy(words)))
+        seed, offset = self.words(2).tolist()
+        generator.manual_seed(seed)
+        if device.type == "cuda":
+            generator.set_offset(offset >> 3 << 2)  # 61 more bits. Philox moves in fours, and needs room to go on.
+        return generator
+
+    @contextlib.contextmanager
+    def in_global_generators(self, device: torch.device | None = None) -> Iterator[None]:
+        """Has torch's, Python's and NumPy's generators draw from this key, and then puts them back."""
+        with contextlib.ExitStack() as stack:
+            stack.callback(torch.set_rng_state, torch.get_rng_state())
+            stack.callback(random.setstate, random.getstate())
+            stack.callback(np.random.set_state, np.random.get_state(legacy=False))
+            torch.set_rng_state(self.child("torch").generator(torch.device("cpu")).get_state())
+            random.seed(self.child("python").octets(32))
+            np.random.seed(self.child("numpy").words(4).view("<u4"))
+            if device is not None and device.type != "cpu":
+                api = torch.get_device_module(device)
+                stack.callback(api.set_rng_state, api.get_rng_state(device), device)
+                api.set_rng_state(self.child("device").generator(device).get_state(), device)
+            yield
+
+
+class Keys:
+    """One key after another. Without a seed each is new from the operating system, so no copy of this repeats any."""
+
+    def __init__(self, seed: Any, label: str) -> None:
+        self._root, self._label, self._count = None if seed is None else Key.of(seed), label, 0
+
+    def take(self) -> Key:
+        self._count += 1
+        return Key.of(None) if self._root is None else self._root.child(self._label, self._count - 1)

@@ -1,0 +1,127 @@
+"""From each step's Poisson draw to a collated batch, through a `DataLoader`."""
+
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch.utils.data import DataLoader, Dataset, TensorDataset, default_collate
+
+from psg._batch import Batch, leaves
+from psg._errors import PsgError, PsgValueError
+from psg.dp import _sampling
+from psg.dp._keys import Key
+from psg.dp._plan import Plan
+from psg.transforms import torch_internals
+
+# With `chunk_size`, a batch of more bytes than this stays on the host, and goes to the device a chunk at a time.
+_MOST_MOVED = 1 << 28
+
+
+class Source:
+    """The user's dataset and `collate_fn`."""
+
+    def __init__(self, dataset: Any, collate_fn: Callable[[list[Any]], Any] | None) -> None:
+        self.dataset, self._collate_fn = dataset, collate_fn
+        self.stacks = collate_fn is None or collate_fn is default_collate  # and so cannot mix records
+
+    def records(self, indices: list[int]) -> Any:
+        if getattr(self.dataset, "__getitems__", None):
+            return self.dataset.__getitems__(indices)
+        return [self.dataset[index] for index in indices]
+
+    def collate(self, records: Any, count: int) -> Any:
+        batch = (self._collate_fn or default_collate)(records)
+        try:
+            rows = Batch(batch).size
+        except PsgError as error:
+            raise type(error)(f"collating {count} records did not give one row for each: {error}") from None
+        if rows != count:
+            raise PsgValueError(
+                f"collating {count} records gave {rows} rows, but clipping bounds a row, so each record must be one "
+                "row, in dim 0. Do not pack, drop or repeat records. Several views of a record belong inside its row."
+            )
+        return batch
+
+    def batch(self, indices: list[int]) -> Any:
+        if self.stacks and type(self.dataset) is TensorDataset:
+            rows = torch.tensor(indices, device="cpu")
+            return [tensor.index_select(0, rows.to(tensor.device)) for tensor in self.dataset.tensors]
+        return self.collate(self.records(indices), len(indices))
+
+
+class Shares(Dataset[tuple[int, Any]]):
+    """Item `step` is this rank's share of that step's batch: its size, and the batch.
+
+    No `collate_fn` need take an empty list, so an empty share comes as a batch of one record that is not to count.
+    """
+
+    def __init__(self, source: Source, plan: Plan, key: Key, rank: int, ranks: int) -> None:
+        self.source, self._plan, self._key, self._rank, self._ranks = source, plan, key, rank, ranks
+        self._stand_in: Any = None
+
+    def indices(self, step: int) -> list[int]:
+        drawn = _sampling.draw(self._key.child(_sampling.LABEL, step), self._plan.dataset_size, self._plan.sample_rate)
+        return drawn[self._rank :: self._ranks]
+
+    def __getitem__(self, step: int) -> tuple[int, Any]:
+        if indices := self.indices(step):
+            with self._key.child("records", step, self._rank).in_global_generators():
+                return len(indices), self.source.batch(indices)
+        if self._stand_in is None:
+            with self._key.child("stand-in").in_global_generators():
+                self._stand_in = self.source.batch([0])
+        return 0, self._stand_in
+
+
+def _as_it_is(item: Any) -> Any:
+    return item
+
+
+def load(shares: Shares, steps: Sequence[int], num_workers: int, device: torch.device) -> Iterator[tuple[int, Any]]:
+    loader: Any = DataLoader(
+        shares,
+        batch_size=None,
+        sampler=steps,
+        collate_fn=_as_it_is,
+        num_workers=num_workers,
+        pin_memory=device.type == "cuda" and num_workers > 0,
+        generator=Key.of(None).generator(torch.device("cpu")),  # or it would draw from the global one
+    )
+    return iter(loader)
+
+
+class Drawn:
+    """A batch that waits for its step."""
+
+    def __init__(self, size: int, batch: Any, device: torch.device, chunk_size: int | None) -> None:
+        samples = Batch(batch, device)
+        self.stand_in = None if size else batch
+        if not size:
+            self.batch = samples.part(slice(0))
+        elif chunk_size is not None and sum(tensor.nbytes for tensor in samples.tensors.values()) > _MOST_MOVED:
+            self.batch = batch
+        else:
+            self.batch = samples.moved(device)
+        self._parts = _stamped(self.batch)
+
+    def difference(self, batch: Any) -> str | None:
+        """How `batch` differs from what was drawn. Other containers around the same parts are no difference."""
+        found = _stamped(batch)
+        for path in self._parts | found:
+            if path not in found or path not in self._parts or found[path][0] is not self._parts[path][0]:
+                return f"{path} is not what was drawn"
+            if found[path][1] != self._parts[path][1]:
+                return f"{path} has been written to"
+        return None
+
+
+def _stamped(batch: Any) -> dict[str, tuple[Any, int]]:
+    """Each part of a batch, with a number that a write to it changes."""
+
+    def stamp(leaf: Any) -> int:
+        if isinstance(leaf, torch.Tensor):
+            return torch_internals.version(leaf)
+        return hash(leaf.tobytes()) if isinstance(leaf, np.ndarray) else 0
+
+    return {path: (leaf, stamp(leaf)) for path, leaf in leaves(batch).items()}

@@ -1,0 +1,166 @@
+"""Gaussian noise with whole tails, added a block at a time so that it needs little memory."""
+
+import functools
+import itertools
+import math
+import warnings
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from types import ModuleType
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from psg._errors import PsgTypeError, PsgValueError
+from psg.dp import _checks
+from psg.dp._keys import Key, Keys
+from psg.transforms import torch_internals
+
+_HOST_BLOCK, _DEVICE_BLOCK = 1 << 17, 1 << 23  # values
+_GRID_BITS = 8  # secure noise leaves multiples of about std / 2**8
+_GUESSABLE = 1 << 64
+
+
+class GaussianNoise:
+    """Adds independent Gaussian noise to tensors. It is drawn in float64, since float32 draws stop near 5.8 sigma.
+
+    Without `seed`, each call draws from the operating system's entropy. `secure=True` takes a cryptographic generator
+    and rounds the results to a grid, against attacks on their low bits.
+
+    >>> import psg, torch
+    >>> total = torch.zeros(100_000)
+    >>> psg.dp.GaussianNoise().add_([total], std=2.0)
+    >>> round(total.std().item(), 1)
+    2.0
+    """
+
+    def __init__(self, *, seed: int | None = None, secure: bool = False) -> None:
+        self._keys = Keys(seed, "noise")
+        self._secure = checked_secure(secure, "secure", seed)
+
+    def add_(self, tensors: Tensor | Iterable[Tensor], std: float) -> None:
+        """Adds noise of standard deviation `std` to every value, in place. A complex value counts as two real ones."""
+        std = _checks.number(std, "std", "[)")
+        listed = list(tensors) if isinstance(tensors, Iterable) and not isinstance(tensors, Tensor) else [tensors]
+        for tensor in listed:
+            if not isinstance(tensor, Tensor):
+                raise PsgTypeError(f"noise is added to tensors, not to a {type(tensor).__name__}")
+            if not (tensor.is_floating_point() or tensor.is_complex()) or tensor.layout is not torch.strided:
+                raise PsgTypeError(f"noise needs dense floating-point tensors, not {tensor.dtype} in {tensor.layout}")
+            if any(size > 1 and not stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True)):
+                raise PsgValueError("an expanded tensor has no room for noise in each value. Clone it first.")
+        add_noise(listed, std, self._keys.take(), self._secure)
+
+
+def checked_secure(value: Any, name: str, seed: int | None) -> bool:
+    if secure := _checks.flag(value, name):
+        _ciphers()
+        if seed is not None and abs(seed) < _GUESSABLE:
+            warnings.warn(
+                f"{name}=True is no protection with a seed that can be guessed, since the seed gives the noise. Leave "
+                "it out, or keep one from secrets.randbits(128) secret.",
+                stacklevel=3,
+            )
+    return secure
+
+
+@torch.no_grad()
+def add_noise(tensors: Sequence[Tensor], std: float, key: Key, secure: bool) -> None:
+    """The noise depends on a value's place among all values, and not on how they are divided into tensors."""
+    if not std:
+        return
+    flats = [tensor.resolve_conj().resolve_neg().contiguous().view(-1) for tensor in tensors]
+    reals = [torch.view_as_real(flat).view(-1) if flat.is_complex() else flat for flat in flats]
+    for run, ((device, dtype), group) in enumerate(itertools.groupby(reals, lambda t: (t.device, t.dtype))):
+        on_device = draws_on(device) and not secure
+        blocks = list(_blocks(group, _DEVICE_BLOCK if on_device else _HOST_BLOCK))
+        jobs = [(key.child(run, number), sum(map(len, block))) for number, block in enumerate(blocks)]
+        if on_device:
+            draws: Iterable[Tensor] = (_device_normals(device, *job) for job in jobs)
+        else:
+            draws = _in_threads(_secure_uniforms if secure else _host_normals, jobs)
+        for block, values in zip(blocks, draws, strict=True):
+            if secure:
+                _add_on_grid(block, values, std)
+            else:
+                noise = values.to(torch.promote_types(dtype, torch.float32)).to(device)
+                torch_internals.add_each(block, noise.split(list(map(len, block))), alpha=std)
+    for tensor, flat in zip(tensors, flats, strict=True):
+        if tensor.data_ptr() != flat.data_ptr():
+            tensor.copy_(flat.view(tensor.shape))
+
+
+def draws_on(device: torch.device) -> bool:
+    """Whether the device has float64 and a generator with a wide enough seed."""
+    return device.type == "cuda"
+
+
+def _blocks(flats: Iterable[Tensor], size: int) -> Iterator[list[Tensor]]:
+    """Views of `size` values together, but for the last."""
+    block: list[Tensor] = []
+    room = size
+    for flat in flats:
+        while (count := flat.numel()) >= room:
+            yield [*block, flat[:room]]
+            flat, block, room = flat[room:], [], size
+        if count:
+            block.append(flat)
+            room -= count
+    if block:
+        yield block
+
+
+def _in_threads(draw: Callable[[Key, int], np.ndarray], jobs: list[tuple[Key, int]]) -> Iterator[Tensor]:
+    threads = min(torch.get_num_threads(), len(jobs))
+    if threads < 2:
+        yield from (torch.from_numpy(draw(*job)) for job in jobs)
+        return
+    with ThreadPoolExecutor(threads) as pool:
+        for start in range(0, len(jobs), 8 * threads):
+            # torch adds them with threads of its own, so the two take turns.
+            yield from map(torch.from_numpy, list(pool.map(lambda job: draw(*job), jobs[start : start + 8 * threads])))
+
+
+def _host_normals(key: Key, count: int) -> np.ndarray:
+    return np.random.Generator(np.random.SFC64(key.words(4))).standard_normal(count)
+
+
+def _device_normals(device: torch.device, key: Key, count: int) -> Tensor:
+    return torch.randn(count, dtype=torch.float64, device=device, generator=key.generator(device))
+
+
+def _ciphers() -> ModuleType:
+    return _checks.extra("cryptography.hazmat.primitives.ciphers", "Secure noise")
+
+
+def _keystream(key: Key, count: int) -> bytes:
+    ciphers = _ciphers()
+    return (
+        ciphers.Cipher(ciphers.algorithms.AES(key.octets(32)), ciphers.modes.CTR(bytes(16)))
+        .encryptor()
+        .update(_zeros()[:count])
+    )
+
+
+@functools.cache
+def _zeros() -> memoryview:
+    return memoryview(bytes(16 * _HOST_BLOCK))
+
+
+def _secure_uniforms(key: Key, count: int) -> np.ndarray:
+    """Uniform between -1/2 and 1/2, from 128 bits each, so that those near zero have all 53 digits too."""
+    high, low = np.frombuffer(_keystream(key, 16 * count), "<i8").reshape(2, count)
+    size = ((high & (2**63 - 1)) + (low.view("<u8") + 0.5) / 2.0**64) / 2.0**64
+    return np.copysign(size, high)
+
+
+def _add_on_grid(block: list[Tensor], uniforms: Tensor, std: float) -> None:
+    """Rounding is post-processing of the exact sum, and wipes the low bits that could tell which input it came from."""
+    device = block[0].device if draws_on(block[0].device) else torch.device("cpu")
+    uniforms, grid = uniforms.to(device), 2.0 ** max(math.floor(math.log2(std)) - _GRID_BITS, -1022)
+    normals = torch.special.ndtri(uniforms.abs()).copysign_(uniforms)
+    total = torch.cat(block).to(device).double().add(normals, alpha=std)
+    for piece, values in zip(block, total.div_(grid).round_().mul_(grid).split(list(map(len, block))), strict=True):
+        piece.copy_(values.to(piece.dtype))

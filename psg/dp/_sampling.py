@@ -1,0 +1,57 @@
+"""Poisson sampling: each record joins each batch on a coin toss of its own."""
+
+import math
+from collections.abc import Iterator
+
+import numpy as np
+from torch.utils.data import Sampler
+
+from psg.dp import _checks
+from psg.dp._keys import Key, Keys
+
+LABEL = "sampling"
+
+
+class PoissonSampler(Sampler[list[int]]):
+    """Yields `steps` sorted lists of indices. Each has each record with probability `batch_size / dataset_size`.
+
+    It serves as a `DataLoader`'s `batch_sampler`. A list may be empty, and that step still needs its noise. Iterating
+    again gives new batches. Without `seed`, they come from the operating system's entropy.
+
+    >>> import psg
+    >>> [len(indices) <= 100 for indices in psg.dp.PoissonSampler(100, batch_size=10, steps=2)]
+    [True, True]
+    """
+
+    def __init__(self, dataset_size: int, *, batch_size: int, steps: int, seed: int | None = None) -> None:
+        self._size = _checks.integer(dataset_size, "dataset_size")
+        self._rate = _checks.batch_size(batch_size, self._size) / self._size
+        self._steps = _checks.integer(steps, "steps")
+        self._keys = Keys(seed, LABEL)
+
+    @property
+    def sample_rate(self) -> float:
+        return self._rate
+
+    def __len__(self) -> int:
+        return self._steps
+
+    def __iter__(self) -> Iterator[list[int]]:
+        for _ in range(self._steps):
+            yield draw(self._keys.take(), self._size, self._rate)
+
+
+def draw(key: Key, size: int, rate: float) -> list[int]:
+    """The gaps between successes are geometric, so the cost is that of the batch and not of the dataset."""
+    if rate == 1:
+        return list(range(size))
+    indices: list[int] = []
+    last = -1.0
+    while last < size:
+        expected = (size - last) * rate
+        words = key.child(len(indices)).words(math.ceil(expected + 2 * math.sqrt(expected)) + 1)
+        uniform = ((words >> np.uint64(12)) + 0.5) / 2**52
+        positions = last + np.cumsum(np.floor(np.log(uniform) / math.log1p(-rate)) + 1)
+        indices += positions[positions < size].astype(np.int64).tolist()
+        last = positions[-1]
+    return indices
