@@ -62,7 +62,7 @@ def opacus(settings: Config, data: TensorDataset, mode: str) -> Epoch:
     return partial(usual_epoch, model, optimizer, new_criterion[0] if new_criterion else criterion, loader)
 
 
-def private(settings: Config, data: TensorDataset, **options: int | bool | None) -> Epoch:
+def private(settings: Config, data: TensorDataset) -> Epoch:
     steps = math.ceil(len(data) / settings.privacy.batch_size)
     dp = psg.dp.DPSGD(
         *parts(settings),
@@ -72,7 +72,7 @@ def private(settings: Config, data: TensorDataset, **options: int | bool | None)
         noise_multiplier=NOISE_MULTIPLIER,
         delta=settings.privacy.delta,
         steps=steps * (ROUNDS + 1),
-        **options,  # type: ignore[arg-type]
+        chunk_size=settings.run.chunk_size,
     )
 
     def epoch() -> None:
@@ -89,7 +89,6 @@ def main() -> None:
     epochs = {
         "no privacy": plain(settings, data),
         "psg": private(settings, data),
-        f"psg, chunk_size={settings.run.chunk_size}": private(settings, data, chunk_size=settings.run.chunk_size),
         "Opacus hooks": opacus(settings, data, "hooks"),
         "Opacus ghost": opacus(settings, data, "ghost"),
     }
@@ -103,7 +102,7 @@ def main() -> None:
     baseline = statistics.median(times["no privacy"][1:])
     for name, (_, *seconds) in times.items():
         median = statistics.median(seconds)
-        print(f"{name:22} {median:6.2f} ({min(seconds):.2f} to {max(seconds):.2f})  {median / baseline:.2f}x")
+        print(f"{name:13} {median:6.2f} ({min(seconds):.2f} to {max(seconds):.2f})  {median / baseline:.2f}x")
 
 
 if __name__ == "__main__":
