@@ -5,7 +5,7 @@ BIN = $(VENV)/bin
 # Keeps freed memory in the process. Otherwise page faults, not the contenders, decide the timings on a CPU.
 ALLOCATOR ?= glibc.malloc.mmap_max=0:glibc.malloc.trim_threshold=20000000000
 
-.PHONY: demo test sweep-ops sweep-models lint bench bench-cases selftest
+.PHONY: demo digits fashion-mnist test sweep-ops sweep-models lint bench bench-cases selftest
 
 demo: $(VENV)/.demo
 	$(BIN)/python examples/demo.py

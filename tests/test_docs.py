@@ -13,6 +13,7 @@ from psg.transforms import registry
 
 ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+DOCUMENTED = sorted({*psg.__all__, *psg.dp.__all__} - {"PsgError", "attach_factors", "dp", "factors", "shared_weight"})
 
 
 def blocks(page, language):
@@ -34,10 +35,10 @@ def test_links_lead_somewhere(page):
         assert (page.parent / target).exists(), target
 
 
-@pytest.mark.parametrize("name", sorted(set(psg.__all__) - {"PsgError", "attach_factors", "factors", "shared_weight"}))
+@pytest.mark.parametrize("name", DOCUMENTED)
 def test_docstring_examples(name):
     before = set(registry.RULES)
-    (test,) = doctest.DocTestFinder().find(getattr(psg, name))
+    (test,) = doctest.DocTestFinder().find(getattr(psg.dp if name in psg.dp.__all__ else psg, name))
     result = doctest.DocTestRunner().run(test)
     for op in registry.RULES.keys() - before:
         del registry.RULES[op]
@@ -47,4 +48,5 @@ def test_docstring_examples(name):
 def test_every_public_name_is_documented():
     text = "".join(page.read_text() for page in PAGES)
     names = [f"psg.{name}" for name in psg.__all__] + [f"`{name}(" for name in psg.factors.__all__]
+    names += [f"psg.dp.{name}" for name in psg.dp.__all__]
     assert [name for name in names if name not in text] == []

@@ -42,7 +42,7 @@ def test_a_custom_layer_reaches_the_rule_route(name):
     assert "equal the loop's" in output
 
 
-@pytest.mark.parametrize("path", sorted(EXAMPLES.glob("*.py")), ids=lambda path: path.name)
+@pytest.mark.parametrize("path", sorted(EXAMPLES.rglob("*.py")), ids=lambda path: path.name)
 def test_only_public_names_are_used(path):
     for node in ast.walk(ast.parse(path.read_text())):
         if isinstance(node, ast.Attribute) and getattr(node.value, "id", None) == "psg":

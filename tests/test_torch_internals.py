@@ -307,3 +307,18 @@ def test_a_mode_sees_grouped_mm():
     a, b = torch.ones(2, 4, 4), torch.ones(2, 4, 4)
     with Catcher():
         assert F.grouped_mm(a, b) is internals.grouped_mm
+
+
+def test_ops_on_lists_of_tensors():
+    tensors = [torch.ones(2), torch.ones(3, dtype=torch.bfloat16)]
+    internals.add_each(tensors, torch.ones(5).split([2, 3]), alpha=3.0)
+    internals.divide_each(tensors, 8)
+    assert [tensor.tolist() for tensor in tensors] == [[0.5] * 2, [0.5] * 3]
+
+
+def test_the_cpu_generators_whole_state():
+    words = torch.randint(2**32, (624,))
+    twister = np.random.MT19937()
+    twister.state = {"bit_generator": "MT19937", "state": {"key": words.numpy().astype(np.uint32), "pos": 624}}
+    generator = torch.Generator().set_state(internals.cpu_generator_state(words))
+    assert (torch.rand(1500, generator=generator) * 2**24).tolist() == (twister.random_raw(1500) % 2**24).tolist()

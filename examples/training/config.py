@@ -121,7 +121,8 @@ def _override(kind: type, table: dict[str, Any], override: str) -> None:
         if not isinstance(table := table.setdefault(parent, {}), dict):
             raise UsageError(f"{parent} must be a table, not {table!r}")
     try:
-        table[name] = text if kinds[key] in (str, Path) else tomllib.loads(f"value = {text}")["value"]
+        literal = kinds[key] in (str, Path) and not text.startswith(('"', "'"))
+        table[name] = text if literal else tomllib.loads(f"value = {text}")["value"]
     except tomllib.TOMLDecodeError:
         table[name] = text  # a shell has eaten the quotes
     if not text:
@@ -141,9 +142,13 @@ def _keys(kind: Any, prefix: str = "") -> Iterator[tuple[str, Any]]:
 
 
 def _unknown(root: type, key: str) -> UsageError:
-    def likeness(valid: str) -> tuple[float, float]:
-        ends = difflib.SequenceMatcher(None, key.lower().rpartition(".")[2], valid.rpartition(".")[2])
-        return ends.ratio(), difflib.SequenceMatcher(None, key, valid).ratio()
+    table, _, name = key.lower().rpartition(".")
+
+    def likeness(valid: str) -> float:
+        """Of the spelling, with a bonus for a word in common, and a smaller one for the same table."""
+        its_table, _, its_name = valid.rpartition(".")
+        shares_a_word = bool({*name.split("_")} & {*its_name.split("_")})
+        return difflib.SequenceMatcher(None, name, its_name).ratio() + 0.2 * shares_a_word + 0.1 * (table == its_table)
 
     return UsageError(f"unknown key {key}. The nearest valid one is {max(dict(_keys(root)), key=likeness)}.")
 

@@ -9,6 +9,7 @@ from psg._errors import PsgValueError
 from psg.dp import _checks
 
 _INTERVAL = 1e-4  # of the grid of privacy losses: the library's default
+_FINEST = 1e-7  # below it, the library's differences of probabilities cancel
 _MAX_POINTS = 2_000_000  # of that grid, roughly
 _LEAST_MULTIPLIER, _MOST_MULTIPLIER = 2.0**-5, 2.0**20  # that calibration tries
 _PRECISION = 1e-4  # of a calibrated multiplier, relative
@@ -89,12 +90,14 @@ def _epsilon(history: _History, delta: float) -> float:
     if any(multiplier < 1e-3 for (_, multiplier), _ in history):
         return math.inf
     _checks.extra("dp_accounting", "Privacy accounting")
-    return _composed_epsilon(history, delta)
+    # Counting less noise than there is keeps the bound.
+    return _composed_epsilon(tuple(((q, min(m, _MOST_MULTIPLIER)), n) for (q, m), n in history), delta)
 
 
 @functools.lru_cache(maxsize=256)
 def _composed_epsilon(history: _History, delta: float) -> float:
-    interval = _interval(history)
+    if (interval := _interval(history)) > 100:  # the library would overflow, with epsilon in the hundreds of millions
+        return math.inf
     parts = (_one_step(*setting, interval).self_compose(count) for setting, count in history)
     return float(functools.reduce(lambda a, b: a.compose(b), parts).get_epsilon_for_delta(delta))
 
@@ -110,11 +113,11 @@ def _interval(history: _History) -> float:
     """Any grid gives an upper bound. A step's loss must span a few points to be tight, and the whole must fit."""
     finest, reach, variance = _INTERVAL, 0.0, 0.0
     for (rate, multiplier), count in history:
-        shift = min(1 / multiplier, 1e3)
+        shift = 1 / multiplier
         widest = shift * (shift / 2 + 10)  # of one step's loss
         spread = min(rate * math.sqrt(math.expm1(min(shift**2, 100))), math.sqrt(rate) * shift * (shift / 2 + 1))
         sampled = math.log1p(rate * math.expm1(widest)) if widest < 500 else widest
         finest, reach, variance = min(finest, spread / 5), max(reach, sampled), variance + count * spread**2
-    wanted = max(finest, (10 * reach + 20 * math.sqrt(variance)) / _MAX_POINTS)
+    wanted = max(finest, _FINEST, (10 * reach + 20 * math.sqrt(variance)) / _MAX_POINTS)
     # Powers of two, so that queries along a run share the distribution of one step.
     return _INTERVAL * 2.0 ** math.floor(math.log2(wanted / _INTERVAL))

@@ -1,0 +1,126 @@
+"""Scenarios that give the same result in one process and in several. As a script, one rank of them under torchrun."""
+
+import copy
+import sys
+import warnings
+from pathlib import Path
+
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.utils.data import TensorDataset, default_collate
+
+from psg.dp import _ranks
+from tests.dp.harness import cross_entropy, data, gradient, make, mlp, train, weights
+from tests.dp.test_resume import Fickle, session
+
+BUCKET_BYTES = 200  # so that a small model has several, some of one tensor and some of more
+
+
+def rank():
+    return dist.get_rank() if dist.is_initialized() else 0
+
+
+def own_model():
+    """Each rank starts from other weights and buffers."""
+    torch.manual_seed(rank())
+    spectral = nn.utils.parametrizations.spectral_norm(nn.Linear(7, 7))
+    model = nn.Sequential(nn.Linear(5, 7), nn.Tanh(), spectral, nn.Tanh(), nn.Linear(7, 3)).double()
+    model.register_buffer("mask", torch.rand(9) < 0.5)
+    model.register_buffer("spread", torch.ones(1).expand(3))
+    model[0].bias.requires_grad_(False)
+    return model
+
+
+def trained(model=None, dataset=None, wrap=lambda model: model, **options):
+    model = own_model() if model is None else model
+    optimizer = torch.optim.Adam(model.parameters(), 0.05)
+    dp = make(wrap(model), dataset, None, optimizer, **{"seed": 2**70 + rank(), "steps": 8} | options)
+    start = copy.deepcopy(model.state_dict())
+    rows = [x.flatten(1)[:, 0].tolist() for x, _ in train(dp)]
+    return {"start": start, "end": model.state_dict(), "rows": rows, "epsilon": dp.epsilon(), "dp": dp.state_dict()}
+
+
+def images():
+    torch.manual_seed(0)
+    dataset = TensorDataset(torch.randn(40, 2, 3, 3).double(), torch.randint(3, (40,)))
+    return trained(
+        nn.Sequential(nn.Conv2d(2, 3, 3), nn.Flatten()).double().to(memory_format=torch.channels_last), dataset
+    )
+
+
+def in_ddp():
+    if not dist.is_initialized():
+        return trained(mlp())
+    return trained(mlp(), wrap=nn.parallel.DistributedDataParallel)
+
+
+SCENARIOS = {
+    "plain": trained,
+    "mostly empty": lambda: trained(batch_size=1),
+    "secure, in chunks": lambda: trained(secure_noise=True, chunk_size=2, clipping="per_layer"),
+    "workers": lambda: trained(num_workers=1, collate_fn=lambda records: default_collate(records)),
+    "channels last": images,
+    "DistributedDataParallel": in_ddp,
+}
+
+
+def unseeded():
+    model = nn.Linear(5, 4000).double()
+    dp = make(model, loss_fn=lambda m, s: 0 * m(s[0]).sum(), batch_size=20, noise_multiplier=2.0, steps=1)
+    ((x, _),) = train(dp)
+    return {"noise": gradient(model) * 20, "rows": x[:, 0].tolist()}
+
+
+def resumed():
+    """Only rank 1 meets the data that teaches a lesson, and only rank 0's state is kept."""
+    if rank() == 0:
+        Fickle.awkward = property(lambda self: False, lambda self, value: None)
+    saved = [session(until=4)]
+    dist.broadcast_object_list(saved, 0)
+    return session(saved[0]), session()
+
+
+def message(function):
+    try:
+        function()
+    except Exception as error:
+        return f"{type(error).__name__}: {error}"
+    return ""
+
+
+def failures():
+    def loss(model, sample):
+        return cross_entropy(model, sample) + 0 / (rank() == 0 or not failing)
+
+    found = {
+        "shards": message(lambda: make(dataset=data(40 + rank()))),
+        "models": message(lambda: make(mlp(*[nn.Linear(7, 7)] * rank()))),
+        "seeds": message(lambda: make(seed=rank() or None)),
+    }
+    model, undisturbed, failing = mlp(), mlp(), False
+    train(dp := make(model, loss_fn=loss, seed=0), 2)
+    state, failing = dp.state_dict(), True
+    found["loss"], failing = message(lambda: train(dp)), False
+    train(dp), train(make(undisturbed, seed=0))
+    found["recovers"] = torch.equal(weights(model), weights(undisturbed))
+    dp = make(seed=0)
+    if rank() == 0:
+        dp.load_state_dict(state)
+    found["loaded on one"] = message(lambda: train(dp))
+    return found
+
+
+def main(folder):
+    warnings.filterwarnings("error", "psg")
+    _ranks._BUCKET_BYTES = BUCKET_BYTES
+    assert "init_process_group" in message(make)
+    dist.init_process_group("gloo")
+    results = {name: scenario() for name, scenario in SCENARIOS.items()}
+    results |= {"unseeded": unseeded(), "failures": failures(), "resumed": resumed()}
+    torch.save(results, folder / f"{rank()}.pt")
+    dist.destroy_process_group()
+
+
+if __name__ == "__main__":
+    main(Path(sys.argv[1]))

@@ -1,0 +1,124 @@
+"""What the training scripts read: configs, idx files and text."""
+
+import gzip
+import struct
+
+import pytest
+import torch
+
+import finetune
+import train_fashion_mnist
+from training import config
+from training.config import CONFIGS, UsageError
+
+KINDS = {
+    "digits": config.Config,
+    "fashion-mnist": train_fashion_mnist.Config,
+    "finetune-full": finetune.Config,
+    "finetune-lora": finetune.Config,
+}
+
+
+@pytest.mark.parametrize("name", KINDS)
+def test_a_bom_and_crlf_read_the_same(name, tmp_path):
+    original, copy = CONFIGS / f"{name}.toml", tmp_path / "config.toml"
+    copy.write_bytes(b"\xef\xbb\xbf" + original.read_bytes().replace(b"\n", b"\r\n"))
+    assert config.load(KINDS[name], copy, []) == config.load(KINDS[name], original, [])
+    assert config.load(KINDS[name], original, []).seed is None
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "words"),
+    [
+        (
+            "max_grad_norm",
+            "max_gradnorm",
+            r"unknown key privacy\.max_gradnorm.*nearest valid one is privacy\.max_grad_norm",
+        ),
+        ("target_epsilon", "epsilon", r"nearest valid one is privacy\.target_epsilon"),
+        ("[optimizer]", "[optimiser]", r"unknown key optimiser.*is optimizer\."),
+        ("chunk_size", "seed", r"unknown key run\.seed.*is seed\."),
+        ("rank = 8", "", r"missing key lora\.rank"),
+        ("rank = 8", "rank = 0", r"lora\.rank must be at least 1"),
+        ("rank = 8", "rank = true", "must be an integer"),
+        ("rank = 8", "rank = 8\nmodules = [1]", r"each of lora\.modules must be a string"),
+        ("1e-5", '"1e-5"', r"privacy\.delta must be a finite number"),
+        ("1e-5", "nan", "finite number"),
+        ('"adamw"', '"adam"', "one of sgd, adamw"),
+        ("version = 1", "version = 2\nnew = 1", "read version 1"),
+        ("[run]", "[run", "not valid TOML"),
+    ],
+)
+def test_a_fault_is_named(old, new, words, tmp_path):
+    (path := tmp_path / "config.toml").write_text((CONFIGS / "finetune-lora.toml").read_text().replace(old, new))
+    with pytest.raises(UsageError, match=rf"config\.toml: .*{words}"):
+        config.load(finetune.Config, path, [])
+
+
+def test_overrides():
+    def load(*overrides):
+        return config.load(finetune.Config, CONFIGS / "finetune-lora.toml", list(overrides))
+
+    found = load("seed=3", "data.file=2024", "privacy.epochs=", "privacy.steps = 5", 'lora.modules=["a"]')
+    assert (found.seed, found.data.file.name, found.privacy.epochs, found.privacy.steps) == (3, "2024", None, 5)
+    assert (found.lora.modules, load("optimizer.name=sgd").optimizer.name) == (["a"], "sgd")
+    assert load('data.separator=""').data.separator == ""
+    for override, words in (
+        ("lr=1", r"nearest valid one is optimizer\.lr"),
+        ("seed", "KEY=VALUE"),
+        ("seed=x", "integer"),
+    ):
+        with pytest.raises(UsageError, match=words):
+            load(override)
+
+
+def idx(values):
+    return struct.pack(f">{1 + values.ndim}I", 0x800 + values.ndim, *values.shape) + values.numpy().tobytes()
+
+
+def write_images(folder, split, count, pack=gzip.compress, form="-idx{}-ubyte.gz"):
+    pixels, labels = torch.randint(256, (count, 28, 28), dtype=torch.uint8), torch.arange(count).byte() % 10
+    (folder / f"{split}-images{form.format(3)}").write_bytes(pack(idx(pixels)))
+    (folder / f"{split}-labels{form.format(1)}").write_bytes(pack(idx(labels)))
+    return pixels, labels
+
+
+@pytest.mark.parametrize("how", [(), (bytes, "-idx{}-ubyte"), (bytes, ".idx{}-ubyte"), (bytes, "-idx{}-ubyte.gz")])
+def test_idx_files(tmp_path, how):
+    pixels, labels = write_images(tmp_path, "train", 12, *how)
+    x, y = train_fashion_mnist.load_data(tmp_path, "train").tensors
+    torch.testing.assert_close((x, y), (pixels[:, None] / 255, labels.long()))
+
+
+@pytest.mark.parametrize("pack", [lambda raw: gzip.compress(raw)[:-30], lambda raw: raw[:-1], lambda raw: b"", None])
+def test_missing_or_damaged_idx_files_say_how_to_get_them(tmp_path, pack):
+    if pack:
+        write_images(tmp_path, "train", 12, pack)
+    with pytest.raises(UsageError, match=r"train-images.*apt-get install dataset-fashion-mnist"):
+        train_fashion_mnist.load_data(tmp_path, "train")
+
+
+@pytest.mark.parametrize(("encoding", "end"), [("utf-8", "\n"), ("utf-8-sig", "\r\n"), ("utf-8", "\r")])
+def test_records(tmp_path, encoding, end):
+    (file := tmp_path / "text").write_bytes("à b \nc\n\n%\nd\u2028e\n% \n".replace("\n", end).encode(encoding))
+    found = [finetune.read_records(finetune.Data(file=file, separator=mark)) for mark in (None, "%", "")]
+    assert found == [["à b", "c", "%", "d\u2028e", "%"], ["à b\nc", "d\u2028e"], ["à b\nc", "%\nd\u2028e\n%"]]
+
+
+@pytest.mark.parametrize("encoding", ["utf-16", "utf-16-le", "cp1252"])
+def test_another_encoding_must_be_named(tmp_path, encoding):
+    (file := tmp_path / "text").write_text("café", encoding)
+    with pytest.raises(UsageError, match=r"Set data\.encoding"):
+        finetune.read_records(finetune.Data(file=file))
+    assert finetune.read_records(finetune.Data(file=file, encoding=encoding)) == ["café"]
+
+
+def test_a_record_is_held_out_by_its_own_text():
+    records = [f"record {number}" for number in range(400)]
+    train, held_out = finetune.split(records, 0.25)
+    assert 70 < len(held_out) < 130
+    assert finetune.split(records[1:], 0.25) == tuple(
+        [r for r in part if r != records[0]] for part in (train, held_out)
+    )
+    with pytest.raises(UsageError, match=r"data\.held_out"):
+        finetune.split(records, 0)

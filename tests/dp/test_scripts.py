@@ -1,0 +1,171 @@
+"""The training scripts, run as a user would, and killed as a machine would."""
+
+import json
+import random
+import re
+import subprocess
+import sys
+import time
+
+import pytest
+import torch
+
+import finetune
+import train_digits
+import train_fashion_mnist
+from tests.dp.harness import ROOT, output_of, torchrun
+from tests.dp.test_configs import write_images
+from training import checkpoint, config, loop
+
+DIGITS = ROOT / "examples/train_digits.py"
+SHORT = ("seed=5", "privacy.target_epsilon=", "privacy.noise_multiplier=3", "privacy.epochs=", "run.evaluate_every=40")
+
+
+def flags(output, *overrides):
+    return [f"--set={override}" for override in (f"run.output={output}", *overrides)]
+
+
+def in_process(monkeypatch, main, *arguments):
+    monkeypatch.setattr(sys, "argv", ["script", *map(str, arguments)])
+    with loop.plain_errors():
+        main()
+
+
+def digits():
+    loop.train(config.from_command_line(config.Config, None, "digits.toml"), train_digits.make_task)
+
+
+def assert_same_end(found, expected, tolerance=0):
+    found, expected = (checkpoint.load(folder / "checkpoint.pt") for folder in (found, expected))
+    torch.testing.assert_close(found["model"], expected["model"], rtol=0, atol=tolerance)
+    assert [row["epsilon"] for row in found["history"]] == [row["epsilon"] for row in expected["history"]]
+
+
+def test_the_digits_config(tmp_path):
+    output = output_of(sys.executable, "-W", "error:psg", DIGITS, *flags(tmp_path))
+    assert re.search(r"169/169 .*loss \d\.\d+, epsilon 4\.00", output)
+    saved = json.loads((tmp_path / "history.json").read_text())
+    first, *_, last = saved["history"]
+    assert (saved["format_version"], first["epsilon"], last["step"]) == (1, 0, 169)
+    assert last["accuracy"] > 0.85
+    assert 3.99 < last["epsilon"] <= 4
+    assert (tmp_path / "accuracy.png").read_bytes().startswith(b"\x89PNG")
+
+
+# Writes a checkpoint in slow pieces, so that a kill can land in the middle.
+SLOW_SAVES = """
+import io, runpy, sys, time, torch
+def save(parts, file, whole=torch.save):
+    whole(parts, buffer := io.BytesIO())
+    for start in range(0, buffer.tell(), 4096):
+        file.write(buffer.getvalue()[start : start + 4096]), file.flush(), time.sleep(0.004)
+torch.save = save
+sys.path.insert(0, "examples")
+runpy.run_path(sys.argv.pop(1), run_name="__main__")
+"""
+
+
+def wait_until(process, condition):
+    deadline = time.monotonic() + 120
+    while not condition():
+        assert process.poll() is None
+        assert time.monotonic() < deadline
+        time.sleep(0.001)
+
+
+def test_being_killed_at_any_moment_loses_no_checkpoint(tmp_path):
+    settings, moments = (*SHORT, "privacy.steps=200", "optimizer.momentum=0.5"), random.Random(0)
+    path, partial = tmp_path / "killed/checkpoint.pt", tmp_path / "killed/checkpoint.pt.partial"
+    arguments = flags(path.parent, *settings, "run.checkpoint_every=2")
+    taken, torn = 0, 0
+    for attempt in range(4):
+        before = path.exists() and path.stat().st_mtime_ns
+        command = [sys.executable, "-c", SLOW_SAVES, DIGITS, *arguments]
+        with subprocess.Popen(command, cwd=ROOT, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL) as process:
+            try:
+                wait_until(process, lambda before=before: path.exists() and path.stat().st_mtime_ns != before)
+                time.sleep(moments.uniform(0, 0.3))
+                if attempt % 2:
+                    wait_until(process, lambda: not partial.exists())
+                    wait_until(process, partial.exists)
+            finally:
+                process.kill()
+        torn += partial.exists()
+        assert taken < (taken := checkpoint.load(path)["dp"]["steps_taken"]) < 200
+    assert torn
+    assert f"after step {taken} of 200" in output_of(sys.executable, DIGITS, *arguments)
+    output_of(sys.executable, DIGITS, *flags(tmp_path / "whole", *settings))
+    assert_same_end(path.parent, tmp_path / "whole")
+    assert not partial.exists()
+
+
+def test_a_failed_save_keeps_the_last_checkpoint(tmp_path):
+    checkpoint.save(path := tmp_path / "checkpoint.pt", {"step": 1})
+    with pytest.raises(TypeError, match="pickle"):
+        checkpoint.save(path, {"step": (n for n in ())})
+    assert (checkpoint.load(path), list(tmp_path.iterdir())) == ({"format_version": 1, "step": 1}, [path])
+
+
+def test_under_torchrun(tmp_path, monkeypatch):
+    settings = (*SHORT, "privacy.steps=10", "run.device=cpu")
+    assert torchrun(DIGITS, *flags(tmp_path / "two", *settings)).count("Accuracy") == 1
+    in_process(monkeypatch, digits, *flags(tmp_path / "one", *settings))
+    assert_same_end(tmp_path / "two", tmp_path / "one", 1e-5)
+
+
+def test_what_a_run_will_not_start_from(tmp_path, monkeypatch):
+    def run(*overrides):
+        in_process(monkeypatch, digits, *flags(tmp_path, *SHORT, "privacy.steps=2", *overrides))
+
+    run(), run("run.chunk_size=7")  # a finished run only reports again
+    before = (path := tmp_path / "checkpoint.pt").read_bytes()
+    for override, words in [
+        ("optimizer.lr=2", r"other settings: optimizer\.lr was 1\.0"),
+        ("seed=6", "another seed"),
+        ("privacy.batch_size=9999", "only 1437 records"),
+        ("run.device=gpu", r"run\.device"),
+        (f"run.output={path}", "cannot be written to"),
+    ]:
+        with pytest.raises(SystemExit, match=words):
+            run(override)
+    with loop._claimed(tmp_path), pytest.raises(SystemExit, match="another run"):
+        run()
+    assert path.read_bytes() == before
+    for size in (0, 100, len(before) - 100):
+        path.write_bytes(before[:size])
+        with pytest.raises(SystemExit, match="cannot be read as a checkpoint"):
+            run()
+
+
+@pytest.mark.filterwarnings("ignore:Secure RNG", "ignore:Full backward hook")
+def test_fashion_mnist_and_its_timing(tmp_path, monkeypatch, capsys):
+    import opacus_epoch
+
+    write_images(tmp_path, "train", 64), write_images(tmp_path, "t10k", 10)
+    arguments = flags(tmp_path / "run", *SHORT, f"data.folder={tmp_path}", "privacy.batch_size=32", "privacy.steps=3")
+    in_process(monkeypatch, train_fashion_mnist.main, *arguments, "--set=run.bf16=true")
+    assert checkpoint.load(tmp_path / "run/checkpoint.pt")["dp"]["steps_taken"] == 3
+    in_process(monkeypatch, opacus_epoch.main, *arguments)
+    assert len(re.findall(r"\(\S+ to \S+\)", capsys.readouterr().out)) == 4
+
+
+@pytest.mark.pretrained
+@pytest.mark.parametrize("kind", ["full", "lora"])
+def test_fine_tuning(kind, tmp_path, monkeypatch):
+    from transformers import AutoModelForCausalLM
+
+    lines = [f"Zorp {number} blicks the wug{' again' * (number % 3)}" for number in range(60)]
+    (file := tmp_path / "text.txt").write_text("\n".join(lines))
+    settings = [f"data.file={file}", "data.held_out=0.2", "privacy.batch_size=8", "privacy.noise_multiplier=0.01"]
+    settings += (
+        ["privacy.steps=3", "optimizer.lr=1e-3"] if kind == "full" else ["privacy.steps=12", "optimizer.lr=2e-2"]
+    )
+    arguments = flags(tmp_path / "run", *SHORT, *settings, "run.checkpoint_every=99")
+    monkeypatch.setattr("psg.dp.DPSGD.epsilon", lambda self: 0.0)  # which is slow and of no use with so little noise
+    in_process(monkeypatch, finetune.main, config.CONFIGS / f"finetune-{kind}.toml", *arguments)
+    saved = checkpoint.load(tmp_path / "run/checkpoint.pt")
+    assert saved["history"][-1]["accuracy"] > saved["history"][0]["accuracy"] + 0.1
+    assert all("lora_" in name for name in saved["model"]) == (kind == "lora")
+    exported = AutoModelForCausalLM.from_pretrained(tmp_path / "run/model").state_dict()
+    for name, value in saved["model"].items():
+        assert torch.equal(exported[name.removeprefix("base_model.model.")], value)
