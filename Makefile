@@ -10,6 +10,12 @@ ALLOCATOR ?= glibc.malloc.mmap_max=0:glibc.malloc.trim_threshold=20000000000
 demo: $(VENV)/.demo
 	$(BIN)/python examples/demo.py
 
+digits: $(VENV)/.train
+	$(BIN)/python examples/train_digits.py $(ARGS)
+
+fashion-mnist: $(VENV)/.train
+	GLIBC_TUNABLES=$(ALLOCATOR) $(BIN)/python examples/train_fashion_mnist.py $(ARGS)
+
 test: $(VENV)/.dev
 	OMP_NUM_THREADS=1 $(BIN)/python -m pytest -q -n auto --maxprocesses 4 --dist loadfile $(ARGS)
 

@@ -38,7 +38,7 @@ def test_links_lead_somewhere(page):
 @pytest.mark.parametrize("name", DOCUMENTED)
 def test_docstring_examples(name):
     before = set(registry.RULES)
-    (test,) = doctest.DocTestFinder().find(getattr(psg.dp if name in psg.dp.__all__ else psg, name))
+    (test,) = doctest.DocTestFinder(recurse=False).find(getattr(psg.dp if name in psg.dp.__all__ else psg, name))
     result = doctest.DocTestRunner().run(test)
     for op in registry.RULES.keys() - before:
         del registry.RULES[op]
