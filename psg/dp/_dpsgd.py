@@ -3,7 +3,7 @@
 import contextlib
 import dataclasses
 import functools
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -14,10 +14,11 @@ from torch.optim import Optimizer
 from psg._batch import Batch
 from psg._clipped import Clipped, clipped_grads
 from psg._comparison import comparing
-from psg._errors import PsgRuntimeError, PsgTypeError, PsgValueError
+from psg._errors import PsgTypeError, PsgValueError, summary
 from psg._repeatable import Notebook
 from psg.dp import _checks, _isolation, _loading, _noise, _optimizer, _plan
 from psg.dp._accounting import Accountant
+from psg.dp._feed import Batches, Drawn, Feed
 from psg.dp._keys import Key
 from psg.dp._ranks import Ranks
 from psg.transforms import torch_internals
@@ -92,7 +93,7 @@ class DPSGD:
             if function is not None and not callable(function):
                 raise PsgTypeError(f"{name} must be a function or None, not a {type(function).__name__}")
         self._model, self._optimizer, self._loss_fn, self._chunk_size = model, optimizer, loss_fn, chunk_size
-        self._num_workers = _checks.integer(num_workers, "num_workers", 0)
+        num_workers = _checks.integer(num_workers, "num_workers", 0)
         self._ranks, self._seeded, key = Ranks(model), seed is not None, Key.of(seed)
 
         size = _plan.size_of(dataset)
@@ -107,15 +108,12 @@ class DPSGD:
         _plan.check_std(plan, sensitivity, dtype)
 
         self._plan, self._key = self._join(plan, key)
-        self._shares = _loading.Shares(
-            _loading.Source(dataset, collate_fn), plan, self._key, self._ranks.rank, self._ranks.size
-        )
-        self._taken = 0
+        source, ranks = _loading.Source(dataset, collate_fn), self._ranks
+        shares = _loading.Shares(source, self._plan, self._key, ranks.rank, ranks.size)
+        self._feed = Feed(shares, num_workers, chunk_size, lambda: ranks.device)
         self._started = False  # whether this object has taken a step
         self._lessons = [""] * self._ranks.size
         self._notebook = Notebook()
-        self._loader: Iterator[tuple[int, Any]] | None = None
-        self._drawn: _loading.Drawn | None = None
 
     def _join(self, plan: _plan.Plan, key: Key) -> tuple[_plan.Plan, Key]:
         """Checks that the ranks agree. Then all take the plan, the key and the weights of rank 0."""
@@ -145,36 +143,20 @@ class DPSGD:
 
     @property
     def steps_taken(self) -> int:
-        return self._taken
+        return self._feed.taken
 
     def epsilon(self) -> float:
         """What the steps so far have cost, at the run's `delta`."""
         accountant, plan = Accountant(), self._plan
-        accountant.step(sample_rate=plan.sample_rate, noise_multiplier=plan.noise_multiplier, steps=self._taken)
+        accountant.step(sample_rate=plan.sample_rate, noise_multiplier=plan.noise_multiplier, steps=self._feed.taken)
         return accountant.epsilon(plan.delta)
 
-    def batches(self) -> "Batches":
+    def batches(self) -> Batches:
         """The run's remaining batches. Each must go to `step` before the next is drawn, even if it is empty.
 
         It starts with the batch that was drawn last, if that has had no step.
         """
-        return Batches(self)
-
-    def _draw(self) -> _loading.Drawn:
-        if self._drawn is not None and self._drawn.difference(self._drawn.batch):
-            self._drawn = self._loader = None  # the same records again, without the user's edits
-        if self._drawn is None:
-            if (size := len(self._shares.source.dataset)) != self._plan.dataset_size:
-                raise PsgRuntimeError(f"the dataset had {self._plan.dataset_size} records, and now it has {size}")
-            device, remaining = self._ranks.device, range(self._taken, self._plan.steps)
-            # After an error the loader must start again at this step, or the batch would be skipped.
-            loader, self._loader = self._loader, None
-            with torch.inference_mode(False):
-                if loader is None:
-                    loader = _loading.load(self._shares, remaining, self._num_workers, device)
-                self._drawn = _loading.Drawn(*next(loader), device, self._chunk_size)
-            self._loader = loader if len(remaining) > 1 else None
-        return self._drawn
+        return Batches(self._feed)
 
     def step(self, batch: Any) -> Step:
         """Takes one private step with the batch that `batches` has just yielded.
@@ -182,7 +164,7 @@ class DPSGD:
         Afterwards each trainable parameter's `.grad` is the noisy gradient. If it raises before the optimiser's turn,
         no step is counted, and the batch still waits for one.
         """
-        drawn = self._claim(batch)
+        drawn = self._feed.claim(batch)
         parameters = dict(self._model.named_parameters())
         _optimizer.check_parameters(self._optimizer, parameters)
         if not self._started:
@@ -191,7 +173,7 @@ class DPSGD:
 
         plan, grads = self._plan, clipped.grads
         std = plan.noise_multiplier and plan.noise_multiplier * clipped.sensitivity
-        key = self._key.child("noise", self._taken) if self._seeded else Key.of(None)
+        key = self._key.child("noise", self._feed.taken) if self._seeded else Key.of(None)
 
         def finish(bucket: int, sums: list[Tensor]) -> None:
             _noise.add_noise(sums, std, key.child(bucket), plan.secure_noise)
@@ -200,61 +182,43 @@ class DPSGD:
         with torch.inference_mode(False), torch_internals.autocast_disabled():
             self._ranks.sum(grads.values(), finish)
             # It counts from here on, whatever the optimiser does with it.
-            self._taken, self._drawn, self._started = self._taken + 1, None, True
+            self._feed.advance()
+            self._started = True
             _optimizer.step(self._optimizer, parameters, grads)
         torch.clear_autocast_cache()  # an autocast block around the whole loop would go on with the old weights
         return Step(clipped.losses, clipped.norms)
 
-    def _claim(self, batch: Any) -> _loading.Drawn:
-        if self._taken == self._plan.steps:
-            raise PsgRuntimeError(
-                f"all {self._taken} planned steps are taken, and another would spend more privacy than was planned"
-            )
-        if self._drawn is None:
-            raise PsgValueError(
-                "no batch waits for a step: this one has been used already, or did not come from batches(). The "
-                "guarantee needs a new Poisson batch for each step: for batch in dp.batches(): dp.step(batch)"
-            )
-        if difference := self._drawn.difference(batch):
-            raise PsgValueError(
-                f"this is not the batch that batches() yielded last: {difference}. Pass each batch once, as it is. It "
-                "is on the model's device already, and any change belongs in the dataset, collate_fn or loss_fn."
-            )
-        return self._drawn
-
-    def _clip_everywhere(self, drawn: _loading.Drawn, batch: Any, parameters: dict[str, nn.Parameter]) -> Clipped:
-        error, news = None, None
+    def _clip_everywhere(self, drawn: Drawn, batch: Any, parameters: dict[str, nn.Parameter]) -> Clipped:
         try:
             with _optimizer.loss_scaling_refused(), torch.inference_mode(False):
                 clipped = self._clip(drawn, batch, parameters)
-            if (lessons := self._notebook.text()) != self._lessons[self._ranks.rank]:
-                news = lessons
-        except Exception as failure:
-            error = failure
-        try:
-            # Any rank may be the one that saves the state, so each keeps the lessons of all.
-            for rank, text in enumerate(self._ranks.agree(self._taken, error, news)):
-                self._lessons[rank] = self._lessons[rank] if text is None else text
-        finally:
-            del error  # its traceback holds this frame, and with it a failed pass's memory
+        except Exception as error:
+            self._ranks.agree(self.steps_taken, failure=summary(error))
+            raise
+        # Any rank may be the one that saves the state, so each keeps the lessons of all.
+        lessons = self._notebook.text()
+        news = None if lessons == self._lessons[self._ranks.rank] else lessons
+        for rank, text in enumerate(self._ranks.agree(self.steps_taken, news=news)):
+            self._lessons[rank] = self._lessons[rank] if text is None else text
         return clipped
 
-    def _clip(self, drawn: _loading.Drawn, batch: Any, parameters: dict[str, nn.Parameter]) -> Clipped:
-        device, plan = self._ranks.device, self._plan
+    def _clip(self, drawn: Drawn, batch: Any, parameters: dict[str, nn.Parameter]) -> Clipped:
+        device, plan, step = self._ranks.device, self._plan, self.steps_taken
         if not self._started:
             compare = functools.partial(comparing, self._model, loss_fn=self._loss_fn, device=device)
-            _isolation.check(self._shares.source, self._shares.indices(self._taken), compare)
+            _isolation.check(self._feed.shares.source, self._feed.shares.indices(step), compare)
         for parameter in parameters.values():
             parameter.grad = None
+        # Once the loss has had a gradient, a batch with none is chance and no fault.
+        samples = Batch(batch if drawn.stand_in is None else drawn.stand_in, device, may_be_constant=step > 0)
         # Masks that others could predict would let one record change the others' gradients, by shifting their rows.
         with (
-            self._key.child("model", self._taken, self._ranks.rank).in_global_generators(device),
+            self._key.child("model", step, self._ranks.rank).in_global_generators(device),
             self._notebook.in_use() if self._seeded else contextlib.nullcontext(),
         ):
             clipped = clipped_grads(
                 self._model,
-                # Once the loss has had a gradient, a batch with none is chance and no fault.
-                Batch(batch if drawn.stand_in is None else drawn.stand_in, device, may_be_constant=self._taken > 0),
+                samples,
                 self._loss_fn,
                 max_grad_norm=plan.max_grad_norm,
                 clipping=plan.clipping,
@@ -275,15 +239,15 @@ class DPSGD:
 
         It is the same on all ranks. That of a run without a seed says nothing of its batches or its noise.
         """
-        return _plan.Saved(self._plan, self._taken, self._seed_digest(), self._lessons * self._seeded).as_dict()
+        return _plan.Saved(self._plan, self._feed.taken, self._seed_digest(), self._lessons * self._seeded).as_dict()
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Continues a saved run, which must have had the same privacy settings and seed. Call it on every rank."""
         saved = _plan.read(state, self._plan, self._seed_digest())
-        if self._started and saved.steps_taken < self._taken:
+        if self._started and saved.steps_taken < self._feed.taken:
             raise PsgValueError(
-                f"this run has taken {self._taken} steps, and privacy that is spent cannot be taken back by loading a "
-                f"state with {saved.steps_taken}. To go back to earlier weights, load only those."
+                f"this run has taken {self._feed.taken} steps, and privacy that is spent cannot be taken back by "
+                f"loading a state with {saved.steps_taken}. To go back to earlier weights, load only those."
             )
         lessons = [*saved.lessons, *[""] * self._ranks.size][: self._ranks.size]
         try:
@@ -291,31 +255,8 @@ class DPSGD:
         except (AttributeError, KeyError, TypeError, ValueError) as error:
             raise PsgValueError(f"the state is damaged: its lessons cannot be read ({error})") from error
         self._plan = dataclasses.replace(self._plan, noise_multiplier=saved.plan.noise_multiplier)
-        self._taken, self._lessons = saved.steps_taken, lessons
-        self._drawn = self._loader = None
-
-
-class Batches(Iterator[Any]):
-    """What `DPSGD.batches` returns. Its length is the number of steps that remain."""
-
-    def __init__(self, run: DPSGD) -> None:
-        self._run = run
-        self._last: int | None = None  # the step that the last batch was for
-
-    def __len__(self) -> int:
-        return self._run.steps - self._run.steps_taken
-
-    def __next__(self) -> Any:
-        if self._last == self._run.steps_taken:
-            raise PsgRuntimeError(
-                f"batch {self._last + 1} was drawn but skipped. Every batch needs a step, even an empty one, since "
-                "which ones are skipped could depend on the data. A new call of batches() starts with that batch."
-            )
-        if not len(self):
-            raise StopIteration
-        batch = self._run._draw().batch
-        self._last = self._run.steps_taken
-        return batch
+        self._lessons = lessons
+        self._feed.start_at(saved.steps_taken)
 
 
 def _try_clipping(model: nn.Module, max_grad_norm: Any, clipping: Any, chunk_size: Any) -> tuple[float, torch.dtype]:

@@ -3,19 +3,14 @@
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
-import numpy as np
 import torch
 from torch.utils.data import DataLoader, Dataset, TensorDataset, default_collate
 
-from psg._batch import Batch, leaves
+from psg._batch import Batch
 from psg._errors import PsgError, PsgValueError
 from psg.dp import _sampling
 from psg.dp._keys import Key
 from psg.dp._plan import Plan
-from psg.transforms import torch_internals
-
-# With `chunk_size`, a batch of more bytes than this stays on the host, and goes to the device a chunk at a time.
-_MOST_MOVED = 1 << 28
 
 
 class Source:
@@ -57,11 +52,11 @@ class Shares(Dataset[tuple[int, Any]]):
     """
 
     def __init__(self, source: Source, plan: Plan, key: Key, rank: int, ranks: int) -> None:
-        self.source, self._plan, self._key, self._rank, self._ranks = source, plan, key, rank, ranks
+        self.source, self.plan, self._key, self._rank, self._ranks = source, plan, key, rank, ranks
         self._stand_in: Any = None
 
     def indices(self, step: int) -> list[int]:
-        drawn = _sampling.draw(self._key.child(_sampling.LABEL, step), self._plan.dataset_size, self._plan.sample_rate)
+        drawn = _sampling.draw(self._key.child(_sampling.LABEL, step), self.plan.dataset_size, self.plan.sample_rate)
         return drawn[self._rank :: self._ranks]
 
     def __getitem__(self, step: int) -> tuple[int, Any]:
@@ -88,40 +83,5 @@ def load(shares: Shares, steps: Sequence[int], num_workers: int, device: torch.d
         pin_memory=device.type == "cuda" and num_workers > 0,
         generator=Key.of(None).generator(torch.device("cpu")),  # or it would draw from the global one
     )
-    return iter(loader)
-
-
-class Drawn:
-    """A batch that waits for its step."""
-
-    def __init__(self, size: int, batch: Any, device: torch.device, chunk_size: int | None) -> None:
-        samples = Batch(batch, device)
-        self.stand_in = None if size else batch
-        if not size:
-            self.batch = samples.part(slice(0))
-        elif chunk_size is not None and sum(tensor.nbytes for tensor in samples.tensors.values()) > _MOST_MOVED:
-            self.batch = batch
-        else:
-            self.batch = samples.moved(device)
-        self._parts = _stamped(self.batch)
-
-    def difference(self, batch: Any) -> str | None:
-        """How `batch` differs from what was drawn. Other containers around the same parts are no difference."""
-        found = _stamped(batch)
-        for path in self._parts | found:
-            if path not in found or path not in self._parts or found[path][0] is not self._parts[path][0]:
-                return f"{path} is not what was drawn"
-            if found[path][1] != self._parts[path][1]:
-                return f"{path} has been written to"
-        return None
-
-
-def _stamped(batch: Any) -> dict[str, tuple[Any, int]]:
-    """Each part of a batch, with a number that a write to it changes."""
-
-    def stamp(leaf: Any) -> int:
-        if isinstance(leaf, torch.Tensor):
-            return torch_internals.version(leaf)
-        return hash(leaf.tobytes()) if isinstance(leaf, np.ndarray) else 0
-
-    return {path: (leaf, stamp(leaf)) for path, leaf in leaves(batch).items()}
+    with torch.device("cpu"):  # where that generator is, whatever the default device
+        return iter(loader)

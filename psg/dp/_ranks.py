@@ -9,7 +9,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from psg._errors import PsgRuntimeError, summary
+from psg._errors import PsgRuntimeError
 
 _BUCKET_BYTES = 1 << 25
 
@@ -40,19 +40,17 @@ class Ranks:
             dist.all_gather_object(values, value)
         return values
 
-    def agree(self, step: int, error: Exception | None, news: str | None) -> list[str | None]:
-        """Every rank's news. If one has an error, all raise, so that none is left waiting and all can try again."""
-        reports = [(step, error and summary(error), news)]
+    def agree(self, step: int, *, failure: str | None = None, news: str | None = None) -> list[str | None]:
+        """Every rank's news. If one has failed, the others raise, so that none waits and all can try again."""
+        reports = [(step, failure, news)]
         if self.size > 1:
-            status = torch.tensor([error is not None or news is not None, step, -step], device=self.device)
+            status = torch.tensor([failure is not None or news is not None, step, -step], device=self.device)
             dist.all_reduce(status, dist.ReduceOp.MAX)
             unusual, latest, minus_earliest = status.tolist()
             reports = self.gather(reports[0]) if unusual or latest != -minus_earliest else reports * self.size
-        if error is not None:
-            raise error
-        for rank, (theirs, failure, _) in enumerate(reports):
-            if failure:
-                raise PsgRuntimeError(f"the step failed on rank {rank} ({failure}), so no rank took it")
+        for rank, (theirs, fault, _) in enumerate(reports if failure is None else ()):
+            if fault:
+                raise PsgRuntimeError(f"the step failed on rank {rank} ({fault}), so no rank took it")
             if theirs != step:
                 raise PsgRuntimeError(
                     f"rank {self.rank} has taken {step} steps and rank {rank} {theirs}. Load the saved state on all."

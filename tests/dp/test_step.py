@@ -19,7 +19,7 @@ from torch.utils.data import Dataset, Subset, TensorDataset, default_collate, ge
 
 import psg
 from psg._batch import Batch
-from psg.dp import _loading
+from psg.dp import _feed
 from tests.dp.harness import cross_entropy, data, gradient, make, mlp, train, weights
 from tests.oracle import Net, loop
 
@@ -327,11 +327,11 @@ def test_chunks_bound_what_the_model_sees():
 
 def test_a_batch_goes_to_the_device_whole_or_a_chunk_at_a_time(monkeypatch):
     meta, batch = torch.device("meta"), {"x": torch.ones(8, 4), "names": ["a"] * 8}
-    monkeypatch.setattr(_loading, "_MOST_MOVED", 100)
+    monkeypatch.setattr(_feed, "_MOST_MOVED", 100)
     small = Batch(batch).part(slice(6))
     for given_batch, size, chunk_size in ((batch, 8, None), (small, 6, 2), (batch, 0, 2)):
-        assert _loading.Drawn(size, given_batch, meta, chunk_size).batch["x"].is_meta
-    samples = Batch(_loading.Drawn(8, batch, meta, 2).batch, meta)
+        assert _feed.Drawn(size, given_batch, meta, chunk_size).batch["x"].is_meta
+    samples = Batch(_feed.Drawn(8, batch, meta, 2).batch, meta)
     assert samples.tensors["batch['x']"].is_cpu
     for part in (samples.one(3), samples.decoy(), samples.vmapped(range(2), lambda t: t, print)):
         assert (part["x"].is_meta, len(part["x"]) <= 2) == (True, True)
@@ -340,9 +340,17 @@ def test_a_batch_goes_to_the_device_whole_or_a_chunk_at_a_time(monkeypatch):
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 @pytest.mark.parametrize(("most_moved", "num_workers"), [(0, 0), (1 << 20, 2)])
 def test_on_a_gpu(monkeypatch, most_moved, num_workers):
-    monkeypatch.setattr(_loading, "_MOST_MOVED", most_moved)
+    monkeypatch.setattr(_feed, "_MOST_MOVED", most_moved)
     host, device = mlp(), mlp().cuda()
     for model in (host, device):
         batches = train(make(model, noise_multiplier=0, chunk_size=3, num_workers=num_workers, seed=0))
     assert batches[0][0].is_cuda == bool(most_moved)
     torch.testing.assert_close(weights(device).cpu(), weights(host))
+
+
+def test_the_default_device_does_not_matter():
+    usual, other, dataset = mlp(), mlp(), data()
+    train(make(usual, seed=0))
+    with torch.device("meta"):
+        train(make(other, dataset, seed=0))
+    assert torch.equal(weights(usual), weights(other))
