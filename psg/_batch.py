@@ -84,8 +84,9 @@ def _size(batch: Any, arrays: list[tuple[str, Any]]) -> int:
             "tensor, or tuples, lists and mappings of tensors, with samples in dim 0."
         )
     if len({len(column) for _, column in columns}) > 1:
-        sizes = ", ".join(f"{path} has {len(column)}" for path, column in columns)
-        raise PsgValueError(f"the batch's parts disagree on the number of samples in dim 0: {sizes}")
+        sizes = ", ".join(f"{path} has {len(column)}" for path, column in columns[:16])
+        remedy = ". Pad and stack a list that has a tensor for each sample." * (len(columns) > 3)
+        raise PsgValueError(f"the batch's parts disagree on the number of samples in dim 0: {sizes}{remedy}")
     return len(columns[0][1])
 
 

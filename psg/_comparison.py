@@ -16,6 +16,8 @@ from psg._explain import explain
 from psg._loss import LossFn
 from psg._reference import MARGIN, NUDGES, TOLERANCES, Reference
 from psg._repeatable import Notebook
+from psg.transforms.job import Job
+from psg.transforms.state import same_tensor
 
 
 class Comparison:
@@ -33,15 +35,33 @@ class Comparison:
         found = list(reference.gradients(0, nudge).values())
         return found if math.isfinite(_norm(found)) else [torch.zeros_like(part) for part in found]
 
-    def gap(self, sample: Any, other: Any) -> float:
-        """How far apart the gradients are, relative to the larger. Zero if rounding explains it."""
-        first, second = self._gradient(sample), self._gradient(other)
+    def _buffers(self) -> dict[str, Tensor]:
+        """Copies of those that are saved with the model."""
+        model = self._reference.job.model
+        saved = model.state_dict(keep_vars=True)
+        return {name: buffer.detach().clone() for name, buffer in model.named_buffers() if name in saved}
+
+    def between(self, sample: Any, other: Any) -> tuple[float, str | None]:
+        """How far apart the gradients are, and the name of a buffer that the two passes leave differently.
+
+        The gap is relative to the larger gradient, and zero if rounding explains it.
+        """
+        first, before = self._gradient(sample), self._buffers()
+        second, after = self._gradient(other), self._buffers()
+        same = (name for name in before.keys() & after.keys() if same_tensor(before[name], after[name]))
+        buffer = min((before.keys() | after.keys()) - set(same), default=None)
         gap, size = _distance(first, second), max(_norm(first), _norm(second))
         del second
         if gap <= TOLERANCES[self._reference.precision] * size:
-            return 0.0
+            return 0.0, buffer
         nudged = (self._gradient(sample, random.Random(trial)) for trial in range(NUDGES))
-        return 0.0 if any(gap <= MARGIN * _distance(first, again) for again in nudged) else gap / size
+        return 0.0 if any(gap <= MARGIN * _distance(first, again) for again in nudged) else gap / size, buffer
+
+    def remembers(self, sample: Any, other: Any) -> bool:
+        """Whether a pass with `other` changes the gradient of `sample`, by way of state outside the model."""
+        first = self._gradient(sample)
+        self._gradient(other)
+        return _distance(first, self._gradient(sample)) > TOLERANCES[self._reference.precision] * _norm(first)
 
     def is_random(self, sample: Any) -> bool:
         """Whether other random numbers give another gradient, even so."""
@@ -51,11 +71,13 @@ class Comparison:
 
 
 @contextlib.contextmanager
-def comparing(model: nn.Module, sample: Any, loss_fn: LossFn | None, device: torch.device) -> Iterator[Comparison]:
-    """Leaves the model and the generators as they were."""
+def comparing(
+    model: nn.Module, sample: Any, loss_fn: LossFn | None, device: torch.device, fixed_rows: dict[str, int]
+) -> Iterator[Comparison]:
+    """Leaves the model and the generators as they were. `fixed_rows` are those of parameters that stay zero."""
     with torch.inference_mode(False), torch.enable_grad():
         job = _call.prepare(model, Batch(sample, device), loss_fn, None)
-        with Reference(job, frozen=False) as reference, contextlib.ExitStack() as stack:
+        with _zeros_filled(job, fixed_rows), Reference(job, frozen=False) as reference, contextlib.ExitStack() as stack:
             with Notebook().in_use():
                 explain(model, job.samples, loss_fn)  # what psg refuses must not run in plain autograd first
             # Autocast's rounding would hide small differences, but some models cannot do without it.
@@ -66,6 +88,24 @@ def comparing(model: nn.Module, sample: Any, loss_fn: LossFn | None, device: tor
                 stack.close()
                 reference.survey()
             yield Comparison(reference)
+
+
+@contextlib.contextmanager
+def _zeros_filled(job: Job, fixed_rows: dict[str, int]) -> Iterator[None]:
+    """A bias or a head that starts at zero can hide a difference, but only until the first step."""
+    generator = torch.Generator().manual_seed(0)
+    with contextlib.ExitStack() as stack:
+        stack.callback(torch.clear_autocast_cache)
+        for name, parameter in job.parameters.items():
+            if parameter.layout is not torch.strided:
+                continue
+            zeros = (values := parameter.detach()) == 0
+            if name in fixed_rows:
+                zeros[fixed_rows[name]] = False
+            if count := int(zeros.sum()):
+                stack.callback(parameter.data.copy_, values.clone())
+                parameter.data[zeros] = 0.02 * torch.randn(count, generator=generator, device="cpu").to(values)
+        yield
 
 
 def _norm(parts: Any) -> float:

@@ -125,7 +125,7 @@ def _override(kind: type, table: dict[str, Any], override: str) -> None:
         table[name] = text if literal else tomllib.loads(f"value = {text}")["value"]
     except tomllib.TOMLDecodeError:
         table[name] = text  # a shell has eaten the quotes
-    if not text:
+    if not text and kinds[key] is not str:
         del table[name]
 
 

@@ -16,7 +16,7 @@ from psg._clipped import Clipped, clipped_grads
 from psg._comparison import comparing
 from psg._errors import PsgTypeError, PsgValueError, summary
 from psg._repeatable import Notebook
-from psg.dp import _checks, _isolation, _loading, _noise, _optimizer, _plan
+from psg.dp import _checks, _isolation, _loading, _loss_state, _noise, _optimizer, _plan
 from psg.dp._accounting import Accountant
 from psg.dp._feed import Batches, Drawn, Feed
 from psg.dp._keys import Key
@@ -169,6 +169,7 @@ class DPSGD:
         _optimizer.check_parameters(self._optimizer, parameters)
         if not self._started:
             self._ranks.copy_first_model()  # which may have been loaded since
+            self._ranks.check_datasets(self._feed.shares.source.fingerprint)
         clipped = self._clip_everywhere(drawn, batch, parameters)
 
         plan, grads = self._plan, clipped.grads
@@ -181,6 +182,8 @@ class DPSGD:
 
         with torch.inference_mode(False), torch_internals.autocast_disabled():
             self._ranks.sum(grads.values(), finish)
+            for name, row in self._padding_rows().items() if std else ():
+                grads[name][row] *= parameters[name][row].any()
             # It counts from here on, whatever the optimiser does with it.
             self._feed.advance()
             self._started = True
@@ -204,15 +207,19 @@ class DPSGD:
 
     def _clip(self, drawn: Drawn, batch: Any, parameters: dict[str, nn.Parameter]) -> Clipped:
         device, plan, step = self._ranks.device, self._plan, self.steps_taken
+        watch: contextlib.AbstractContextManager[None] = contextlib.nullcontext()
         if not self._started:
-            compare = functools.partial(comparing, self._model, loss_fn=self._loss_fn, device=device)
-            _isolation.check(self._feed.shares.source, self._feed.shares.indices(step), compare)
+            source, rows = self._feed.shares.source, self._padding_rows()
+            compare = functools.partial(comparing, self._model, loss_fn=self._loss_fn, device=device, fixed_rows=rows)
+            _isolation.check(source, self._feed.shares.indices(step), compare)
+            watch = _loss_state.watched(self._loss_fn, self._model, source, compare)
         for parameter in parameters.values():
             parameter.grad = None
         # Once the loss has had a gradient, a batch with none is chance and no fault.
         samples = Batch(batch if drawn.stand_in is None else drawn.stand_in, device, may_be_constant=step > 0)
         # Masks that others could predict would let one record change the others' gradients, by shifting their rows.
         with (
+            watch,
             self._key.child("model", step, self._ranks.rank).in_global_generators(device),
             self._notebook.in_use() if self._seeded else contextlib.nullcontext(),
         ):
@@ -230,6 +237,9 @@ class DPSGD:
         for total in clipped.grads.values():
             total.zero_()
         return dataclasses.replace(clipped, losses=clipped.losses[:0].clone(), norms=clipped.norms[:0].clone())
+
+    def _padding_rows(self) -> dict[str, int]:
+        return {} if self._feed.shares.source.stacks else _isolation.padding_rows(self._model)
 
     def _seed_digest(self) -> str | None:
         return self._key.child("digest").octets(16).hex() if self._seeded else None

@@ -4,11 +4,11 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
-from torch.utils.data import DataLoader, Dataset, TensorDataset, default_collate
+from torch.utils.data import DataLoader, Dataset, Subset, TensorDataset, default_collate
 
 from psg._batch import Batch
 from psg._errors import PsgError, PsgValueError
-from psg.dp import _sampling
+from psg.dp import _contents, _sampling
 from psg.dp._keys import Key
 from psg.dp._plan import Plan
 
@@ -18,7 +18,28 @@ class Source:
 
     def __init__(self, dataset: Any, collate_fn: Callable[[list[Any]], Any] | None) -> None:
         self.dataset, self._collate_fn = dataset, collate_fn
-        self.stacks = collate_fn is None or collate_fn is default_collate  # and so cannot mix records
+        inner = dataset
+        while getattr(type(inner), "__getitems__", None) is Subset.__getitems__:
+            inner = inner.dataset
+        self.fetches_together = bool(getattr(inner, "__getitems__", None))
+        # Then nothing can mix records.
+        self.stacks = collate_fn in (None, default_collate) and not self.fetches_together
+        self.name = "collate_fn, with the dataset's __getitems__," if self.fetches_together else "collate_fn"
+
+    def spread(self, count: int) -> list[int]:
+        """Indices from all over the dataset."""
+        return sorted({number * (len(self.dataset) - 1) // (count - 1) for number in range(count)})
+
+    def fingerprint(self) -> str | None:
+        """The same for equal datasets. None if the records cannot be had twice alike."""
+        found = set()
+        for _ in range(2):
+            try:
+                with Key.of(0).in_global_generators():
+                    found.add(_contents.digest(self.batch(self.spread(8))))
+            except Exception:  # the step meets it again, where the other ranks hear of it
+                return None
+        return found.pop() if len(found) == 1 else None
 
     def records(self, indices: list[int]) -> Any:
         if getattr(self.dataset, "__getitems__", None):

@@ -46,6 +46,8 @@ def size_of(dataset: Any) -> int:
         )
     if isinstance(dataset, str | bytes) or (isinstance(dataset, Mapping) and 0 not in dataset):
         raise PsgTypeError(f"dataset[i] must be record i, but the dataset is a {kind} with no records by number")
+    if type(dataset) is tuple and 1 < len(dataset) < 5 and all(getattr(part, "ndim", 0) for part in dataset):
+        raise PsgTypeError("the dataset is a tuple of arrays. For (inputs, targets), pass TensorDataset(*dataset).")
     if not len(dataset):
         raise PsgValueError("the dataset is empty")
     return len(dataset)

@@ -57,6 +57,13 @@ class Ranks:
                 )
         return [report[2] for report in reports]
 
+    def check_datasets(self, fingerprint: Callable[[], str | None]) -> None:
+        if self.size > 1 and len(set(self.gather(fingerprint())) - {None}) > 1:
+            raise PsgRuntimeError(
+                "the ranks' datasets have one size but other records, or another order, so a record could be in a "
+                "batch twice. Give all the same dataset: do not shard it, and split it with the same seed on all."
+            )
+
     @torch.no_grad()
     def copy_first_model(self) -> None:
         """Gives all ranks the parameters and buffers of rank 0."""

@@ -96,6 +96,7 @@ def failures():
     found = {
         "shards": message(lambda: make(dataset=data(40 + rank()))),
         "models": message(lambda: make(mlp(*[nn.Linear(7, 7)] * rank()))),
+        "order": message(lambda: train(make(dataset=list(data())[:: 1 - 2 * rank()]))),
         "seeds": message(lambda: make(seed=rank() or None)),
     }
     model, undisturbed, failing = mlp(), mlp(), False

@@ -62,7 +62,7 @@ def test_overrides():
     found = load("seed=3", "data.file=2024", "privacy.epochs=", "privacy.steps = 5", 'lora.modules=["a"]')
     assert (found.seed, found.data.file.name, found.privacy.epochs, found.privacy.steps) == (3, "2024", None, 5)
     assert (found.lora.modules, load("optimizer.name=sgd").optimizer.name) == (["a"], "sgd")
-    assert load('data.separator=""').data.separator == ""
+    assert load('data.separator=""').data.separator == load("data.separator=").data.separator == ""
     for override, words in (
         ("lr=1", r"nearest valid one is optimizer\.lr"),
         ("seed", "KEY=VALUE"),

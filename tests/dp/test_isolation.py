@@ -8,10 +8,10 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 from torch.nn.utils.rnn import pad_sequence
-from torch.utils.data import default_collate
+from torch.utils.data import Subset, default_collate
 
 import psg
-from tests.dp.harness import data, make, mlp, train, weights
+from tests.dp.harness import cross_entropy, data, make, mlp, train, weights
 from tests.oracle import Net
 
 
@@ -43,6 +43,7 @@ MIXERS = {
     "centred": lambda x: x - x.mean(0),
     "scaled by the largest, with noise": lambda x: x / x.abs().max() + 0.1 * torch.randn_like(x),
     "slightly": lambda x: x + 1e-3 * x.mean(0),
+    "into the later half": lambda x: torch.cat([x[: (h := len(x) // 2)], x[h:] + random.random() * x[: len(x) - h]]),
     "one record for all": lambda x: x[:1].expand_as(x),
 }
 
@@ -100,6 +101,7 @@ def writes_to_its_records(records):
         on_inputs(lambda x: torch.stack([row.flip(0) if random.random() < 0.5 else row for row in x])),
         on_inputs(lambda x: x * np.random.rand()),
         lambda records: default_collate(sorted(records, key=lambda record: float(record[0][0]))),
+        lambda records: default_collate(random.sample(records, len(records))),
         writes_to_its_records,
     ],
 )
@@ -157,8 +159,125 @@ def test_padding_to_a_fixed_length_needs_none():
 
 
 def test_a_loss_that_stays_random_gets_a_warning():
-    with pytest.warns(UserWarning, match="cannot check that padding"):
+    with pytest.warns(UserWarning, match="cannot check that padding") as caught:
         train(make(pooler(True, noise=1.0), texts(), collate_fn=lambda records: pad(records, "left")))
+    assert [warning.filename[-10:] for warning in caught] == ["harness.py"]
+
+
+def test_a_sort_that_returns_its_order():
+    def collate(records):
+        ids, labels = pad(records)
+        order = (ids > 0).sum(1).argsort(descending=True)
+        return ids[order], labels[order], order
+
+    assert len(train(make(pooler(True), texts(), cross_entropy, collate_fn=collate))) == 6
+
+
+def test_the_padded_length_as_a_plain_value():
+    def collate(records):
+        ids, labels = pad_and_corrupt(records)
+        return ids, labels, ids.shape[1]
+
+    dp = make(pooler(True), texts(), lambda m, s: F.cross_entropy(m(s[0].view(-1, s[2])), s[1]), collate_fn=collate)
+    assert len(train(dp)) == 6
+
+
+def test_a_zero_padding_row_stays_zero():
+    """Nothing else hides this model's padding."""
+    model = Net(lambda m, ids: m.head(m.table(ids).sum(1)), table=nn.Embedding(25, 8, 0), head=nn.Linear(8, 3))
+    start = model.table.weight.clone()
+    train(make(model, texts(), collate_fn=pad))
+    assert (model.table.weight != start).all(1).tolist() == [False] + [True] * 24
+    assert not model.table.weight[0].any()
+
+
+def test_a_tied_padding_row_gets_noise():
+    model = pooler(True)
+    model.table, model.head = nn.Embedding(20, 8, 0), nn.Linear(8, 20)
+    model.head.weight = model.table.weight
+    train(make(model, texts(), collate_fn=pad))
+    assert model.table.weight[0].all()
+
+
+def test_padding_that_only_the_first_weights_hide():
+    model = Net(lambda m, ids: m.inner(ids[..., None].float()).tanh().sum(1), inner=nn.Linear(1, 3))
+    nn.init.zeros_(model.inner.bias)
+    model.inner.bias.register_hook(torch.zeros_like)  # so not even its gradient shows the padding
+    assert_refused("depend on other records", model, texts(), collate_fn=pad)
+
+
+def test_a_buffer_that_follows_the_padded_length():
+    def forward(model, ids):
+        if ids.shape[1] > len(model.positions):
+            model.positions = torch.arange(ids.shape[1])
+        return model.inner(ids)
+
+    (model := Net(forward, inner=pooler(True))).register_buffer("positions", torch.arange(4))
+    assert_refused("writes to positions depends on the batch's other records", model, texts(), collate_fn=pad)
+    assert len(model.positions) == 4
+    model.positions = torch.arange(64)
+    assert len(train(make(model, texts(), collate_fn=pad))) == 6
+
+
+class PadsAsItFetches(list):
+    def __getitems__(self, indices):
+        return list(zip(*pad([self[index] for index in indices]), strict=True))
+
+
+@pytest.mark.parametrize("dataset", [PadsAsItFetches(texts()), Subset(PadsAsItFetches(texts()), range(30))])
+def test_a_dataset_that_fetches_records_together(dataset):
+    assert_refused("__getitems__, makes a row's loss depend", pooler(False), dataset)
+    assert len(train(make(pooler(True), dataset))) == 6
+
+
+class Normalised:
+    mean = 1.0
+
+    def __call__(self, model, sample):
+        loss = cross_entropy(model, sample)
+        self.mean = 0.9 * self.mean + 0.1 * loss.item()
+        return loss / self.mean
+
+
+class Centred(nn.Module):
+    def __init__(self, in_place):
+        super().__init__()
+        self.in_place, self.centre = in_place, nn.Buffer(torch.zeros(3))
+
+    def forward(self, model, sample):
+        mean = (scores := model(sample[0])).detach().mean(0).float()
+        self.centre = (self.centre.lerp_ if self.in_place else self.centre.lerp)(mean, 0.1)
+        return F.cross_entropy(scores - self.centre, sample[1])
+
+
+def with_a_bank():
+    def loss(model, sample):
+        bank.append((scores := model(sample[0])).detach().numpy().copy())
+        return F.cross_entropy(scores - torch.tensor(np.mean(bank, 0)), sample[1])
+
+    bank = []
+    return loss
+
+
+@pytest.mark.filterwarnings("ignore:psg runs")
+@pytest.mark.parametrize(
+    "loss", [Normalised, lambda: Normalised().__call__, lambda: Centred(True), lambda: Centred(False), with_a_bank]
+)
+def test_a_loss_that_remembers(loss):
+    with pytest.raises(psg.PsgError, match="loss_fn keeps state"):
+        train(dp := make(loss_fn=loss(), seed=0))
+    assert dp.steps_taken == 0
+
+
+@pytest.mark.filterwarnings("ignore:psg runs")
+def test_a_loss_that_keeps_a_log_or_a_generator():
+    def logging(model, sample):
+        log.append((loss := cross_entropy(model, sample)).item())
+        return loss
+
+    log, generator = [], np.random.default_rng(0)
+    for loss in (logging, lambda model, sample: generator.random() * cross_entropy(model, sample)):
+        assert len(train(make(mlp(nn.Dropout()), loss_fn=loss, seed=0))) == 6
 
 
 def test_the_check_leaves_no_trace():

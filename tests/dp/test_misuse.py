@@ -214,6 +214,7 @@ def test_torchrun_without_a_process_group(monkeypatch):
         (DataLoader(data()), "pass loader.dataset"),
         ({"train": data()}, "no records by number"),
         ("data/train", "no records by number"),
+        (data().tensors, "pass TensorDataset"),
         ([], "is empty"),
     ],
 )

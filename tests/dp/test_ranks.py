@@ -54,6 +54,7 @@ def test_all_ranks_raise_together(results):
         assert "differ in their tensors" in found["models"]
         assert "only one of ranks 0 and 1 has a seed" in found["seeds"]
         assert "ZeroDivisionError" in found["loss"]
+        assert "other records, or another order" in found["order"]
         assert found["recovers"]
         assert "Load the saved state on all" in found["loaded on one"]
     assert "failed on rank 1" in results[0]["failures"]["loss"]

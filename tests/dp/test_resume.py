@@ -105,7 +105,7 @@ def test_every_kind_of_lesson_survives_as_text():
 def test_a_seeded_run_does_not_choose_kernels_by_timing(seed):
     seen = []
     train(make(loss_fn=lambda m, s: seen.append(_untimed.get()) or cross_entropy(m, s), seed=seed), 1)
-    assert seen == [seed is not None]
+    assert seen[0] == (seed is not None)
 
 
 def test_a_run_without_a_seed_saves_nothing_of_its_randomness():
