@@ -14,10 +14,14 @@ from psg import _call
 from psg._batch import Batch
 from psg._explain import explain
 from psg._loss import LossFn
-from psg._reference import MARGIN, NUDGES, TOLERANCES, Reference
+from psg._reference import MARGIN, NUDGES, Reference
 from psg._repeatable import Notebook
 from psg.transforms.job import Job
 from psg.transforms.state import same_tensor
+
+# Another shape takes other kernels, whose long sums lose other terms, and no nudge shows that. Over GPT-2's vocabulary
+# it moves a gradient by 1.5e-4 in fp32.
+_TOLERANCES = {torch.float64: 1e-8, torch.float32: 3e-3, torch.float16: 1e-2, torch.bfloat16: 5e-2}
 
 
 class Comparison:
@@ -52,7 +56,7 @@ class Comparison:
         buffer = min((before.keys() | after.keys()) - set(same), default=None)
         gap, size = _distance(first, second), max(_norm(first), _norm(second))
         del second
-        if gap <= TOLERANCES[self._reference.precision] * size:
+        if gap <= _TOLERANCES[self._reference.precision] * size:
             return 0.0, buffer
         nudged = (self._gradient(sample, random.Random(trial)) for trial in range(NUDGES))
         return 0.0 if any(gap <= MARGIN * _distance(first, again) for again in nudged) else gap / size, buffer
@@ -61,12 +65,12 @@ class Comparison:
         """Whether a pass with `other` changes the gradient of `sample`, by way of state outside the model."""
         first = self._gradient(sample)
         self._gradient(other)
-        return _distance(first, self._gradient(sample)) > TOLERANCES[self._reference.precision] * _norm(first)
+        return _distance(first, self._gradient(sample)) > _TOLERANCES[self._reference.precision] * _norm(first)
 
     def is_random(self, sample: Any) -> bool:
         """Whether other random numbers give another gradient, even so."""
         first = self._gradient(sample)
-        limit = TOLERANCES[self._reference.precision] * _norm(first)
+        limit = _TOLERANCES[self._reference.precision] * _norm(first)
         return any(_distance(first, self._gradient(sample, rewind=False)) > limit for _ in range(2))
 
 

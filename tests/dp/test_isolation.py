@@ -10,6 +10,7 @@ from torch import nn
 from torch.nn.utils.rnn import pad_sequence
 from torch.utils.data import Subset, default_collate
 
+import finetune
 import psg
 from tests.dp.harness import cross_entropy, data, make, mlp, train, weights
 from tests.oracle import Net
@@ -162,6 +163,16 @@ def test_a_loss_that_stays_random_gets_a_warning():
     with pytest.warns(UserWarning, match="cannot check that padding") as caught:
         train(make(pooler(True, noise=1.0), texts(), collate_fn=lambda records: pad(records, "left")))
     assert [warning.filename[-10:] for warning in caught] == ["harness.py"]
+
+
+@pytest.mark.pretrained
+def test_rounding_that_depends_on_the_length():
+    """On some processors, 10 or 11 tokens take a matmul kernel whose sum over the vocabulary is far less exact."""
+    from transformers import AutoModelForCausalLM
+
+    model = AutoModelForCausalLM.from_pretrained("distilbert/distilgpt2").train()
+    records = [list(range(100 * length, 101 * length)) for length in (10, 11, 11, 24)]
+    assert len(train(make(model, records, collate_fn=finetune.collate, batch_size=2, steps=1, seed=0))) == 1
 
 
 def test_a_sort_that_returns_its_order():
