@@ -18,6 +18,7 @@ from psg._reference import MARGIN, NUDGES, Reference
 from psg._repeatable import Notebook
 from psg.transforms.job import Job
 from psg.transforms.state import same_tensor
+from psg_kernels._blocks import wide
 
 # Another shape takes other kernels, whose long sums lose other terms, and no nudge shows that. Over GPT-2's vocabulary
 # it moves a gradient by 1.5e-4 in fp32.
@@ -113,8 +114,8 @@ def _zeros_filled(job: Job, fixed_rows: dict[str, int]) -> Iterator[None]:
 
 
 def _norm(parts: Any) -> float:
-    wide = (part.to(torch.promote_types(part.dtype, torch.float32)) for part in parts)
-    return float(torch.stack([torch.linalg.vector_norm(part).cpu().double() for part in wide]).norm())
+    norms = [torch.linalg.vector_norm(part.to(wide(part.dtype))).cpu().double() for part in parts]
+    return float(torch.stack(norms).norm())
 
 
 def _distance(first: list[Tensor], second: list[Tensor]) -> float:

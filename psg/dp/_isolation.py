@@ -1,7 +1,6 @@
 """Checks on some records that a `collate_fn` lets each row's gradient depend on its own record alone."""
 
 import contextlib
-import random
 import warnings
 from collections import Counter
 from collections.abc import Callable
@@ -17,6 +16,7 @@ from psg._errors import PsgError, PsgValueError
 from psg.dp._contents import bulk, copied, cut, equal, likeness
 from psg.dp._keys import Key
 from psg.dp._loading import Source
+from psg.transforms.draws import python_states
 
 _READ = 1024  # records of the first batch, at most
 _KEPT = 32  # of those, from the shortest to the longest. A smaller batch is filled up from the dataset.
@@ -169,5 +169,4 @@ def _some(indices: list[int]) -> list[int]:
 
 
 def _positions() -> tuple[Any, ...]:
-    numpy: Any = np.random.get_state(legacy=False)
-    return torch.get_rng_state().numpy().tobytes(), random.getstate(), repr(numpy["state"].get("pos", numpy["state"]))
+    return torch.get_rng_state().numpy().tobytes(), python_states()

@@ -17,6 +17,7 @@ from psg._errors import PsgTypeError, PsgValueError
 from psg.dp import _checks
 from psg.dp._keys import Key, Keys
 from psg.transforms import torch_internals
+from psg_kernels._blocks import wide
 
 _HOST_BLOCK, _DEVICE_BLOCK = 1 << 17, 1 << 23  # values
 _GRID_BITS = 8  # secure noise leaves multiples of about std / 2**8
@@ -85,7 +86,7 @@ def add_noise(tensors: Sequence[Tensor], std: float, key: Key, secure: bool) -> 
             if secure:
                 _add_on_grid(block, values, std)
             else:
-                noise = values.to(torch.promote_types(dtype, torch.float32)).to(device)
+                noise = values.to(wide(dtype)).to(device)
                 torch_internals.add_each(block, noise.split(list(map(len, block))), alpha=std)
     for tensor, flat in zip(tensors, flats, strict=True):
         if tensor.data_ptr() != flat.data_ptr():
