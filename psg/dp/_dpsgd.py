@@ -231,6 +231,8 @@ class DPSGD:
                 clipping=plan.clipping,
                 chunk_size=self._chunk_size,
             )
+        if not self._started and plan.noise_multiplier:
+            _isolation.warn_of_lost_gradients(self._padding_rows(), parameters, clipped.grads)
         if drawn.stand_in is None:
             return clipped
         # The pass ran so that state such as a spectral norm's advances, which would otherwise betray an empty batch.

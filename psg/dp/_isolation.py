@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from psg._batch import Batch
 from psg._comparison import Comparison
@@ -56,6 +56,17 @@ def padding_rows(model: nn.Module) -> dict[str, int]:
     named = dict(model.named_parameters(remove_duplicate=False)) if rows else {}
     uses = Counter(id(parameter) for parameter in named.values() if parameter.requires_grad)
     return {name: row for name, row in rows.items() if uses[id(named.get(name))] == 1}  # a tied row has a gradient
+
+
+def warn_of_lost_gradients(rows: dict[str, int], parameters: dict[str, nn.Parameter], sums: dict[str, Tensor]) -> None:
+    """For a table that code ties by a call. Whether a row is updated must not turn on the data, so it stays zero."""
+    for name, row in rows.items():
+        if sums[name][row].any() and not parameters[name][row].any():
+            warnings.warn(
+                f"row {row} of {name} has a gradient, but DPSGD keeps a padding row at zero once it is zero. To train "
+                "it, give it other values, or share the weight with a layer that uses it.",
+                stacklevel=5,
+            )
 
 
 class _Check:

@@ -210,6 +210,19 @@ def test_a_tied_padding_row_gets_noise():
     assert model.table.weight[0].all()
 
 
+def test_a_padding_row_that_is_tied_by_a_call_gets_a_warning():
+    def forward(model, ids):
+        return F.linear((model.table(ids) * (ids > 0)[..., None]).sum(1), model.table.weight)
+
+    model = Net(forward, table=nn.Embedding(20, 8, 0))
+    with pytest.warns(UserWarning, match=r"row 0 of table\.weight has a gradient") as caught:
+        train(make(model, texts(), collate_fn=pad, seed=0))
+    assert [warning.filename[-10:] for warning in caught] == ["harness.py"]
+    nn.init.constant_(model.table.weight[0], 0.1)
+    train(make(model, texts(), collate_fn=pad, seed=0))
+    assert (model.table.weight[0] != 0.1).all()
+
+
 def test_padding_that_only_the_first_weights_hide():
     model = Net(lambda m, ids: m.inner(ids[..., None].float()).tanh().sum(1), inner=nn.Linear(1, 3))
     nn.init.zeros_(model.inner.bias)
