@@ -1,19 +1,13 @@
 """A workload's figures as a JSON record, and records as Markdown tables."""
 
-import os
-import platform
-import re
 import textwrap
 from dataclasses import asdict
-from importlib import metadata
-from pathlib import Path
 from typing import Any
-
-import torch
 
 from bench.checking import Failure
 from bench.config import Config
 from bench.contenders import CLIPPED, JOBS, PER_SAMPLE, PLAIN
+from bench.environment import environment
 from bench.memory import Memory
 from bench.timing import Times
 from bench.workloads import Workload
@@ -40,7 +34,7 @@ def make_record(
         "job": job,
         "workload": workload.name,
         "spec": asdict(config.workload(workload.name)),
-        "environment": _environment(config),
+        "environment": {"config": config.path.name, **environment(config.device)},
         "contenders": {name: {"status": "ok", **asdict(figures)} for name, figures in times.items()}
         | {name: asdict(failure) for name, failure in failures.items()},
         "memory": memory and {**asdict(memory), "excess_over_result": memory.excess_over_result},
@@ -55,29 +49,6 @@ def markdown(records: list[Record]) -> str:
 
 def _job(records: list[Record]) -> str:
     return str(records[0].get("job", PER_SAMPLE))
-
-
-def _environment(config: Config) -> Record:
-    versions = {"python": platform.python_version()}
-    for package in ("psg-torch", "torch", "opacus", "transformers", "timm", "torchvision"):
-        try:
-            versions[package] = metadata.version(package)
-        except metadata.PackageNotFoundError:
-            versions[package] = "not installed"
-    return {
-        "config": config.path.name,
-        "device": config.device,
-        "processor": torch.cuda.get_device_name() if config.device == "cuda" else cpu_name(),
-        "threads": torch.get_num_threads(),
-        "glibc_tunables": os.environ.get("GLIBC_TUNABLES") or None,
-        "versions": versions,
-    }
-
-
-def cpu_name() -> str:
-    info = Path("/proc/cpuinfo")
-    names = re.findall(r"model name\s*: (.*)", info.read_text()) if info.exists() else []
-    return names[0] if names else platform.processor() or platform.machine()
 
 
 def _time_section(records: list[Record]) -> str:

@@ -10,7 +10,8 @@ from tqdm import tqdm
 import psg
 from bench.config import Timing
 from bench.contenders import CLIPPED, MAX_GRAD_NORM, PER_SAMPLE, PLAIN
-from bench.report import cpu_name, markdown_table
+from bench.environment import cpu_name
+from bench.report import markdown_table
 from bench.timing import Race
 from tests.cases import library_models, models
 from tests.oracle import map_batch
