@@ -1,0 +1,30 @@
+"""Checks and times each Triton kernel at real models' shapes. The exit status is 1 if a kernel is wrong or fails."""
+
+import argparse
+import os
+import sys
+import time
+from pathlib import Path
+
+_DTYPES = ("bfloat16", "float32")
+
+
+def main() -> int:
+    began = time.monotonic()
+    parser = argparse.ArgumentParser(prog="python -m bench.kernels", description=__doc__)
+    parser.add_argument("--toy", action="store_true", help="tiny shapes on the CPU, in Triton's interpreter")
+    parser.add_argument("--dtype", choices=_DTYPES, help="of the activations (both)")
+    parser.add_argument("--seconds", type=float, default=500, help="stop within this time (%(default)s)")
+    parser.add_argument("--out", type=Path, required=True, help="the JSON file; a run goes on from what it holds")
+    options = parser.parse_args()
+    if not options.seconds > 0:
+        parser.error(f"--seconds must be positive, not {options.seconds}")
+    # Triton reads this when it is first imported, which other imports may cause.
+    os.environ["TRITON_INTERPRET"] = str(int(options.toy))
+    from bench.kernels.run import run
+
+    return run([options.dtype] if options.dtype else _DTYPES, options.toy, began + options.seconds, options.out)
+
+
+if __name__ == "__main__":
+    sys.exit(main())
