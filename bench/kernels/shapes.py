@@ -1,6 +1,6 @@
 """The layers of the GPU benchmark's models, as the kernels see them."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 
 class Linear(NamedTuple):
@@ -83,4 +83,5 @@ LAYERS: dict[str, Layer] = {
 def toy(layer: Layer) -> Layer:
     """The same kind of layer, small enough for Triton's interpreter."""
     most = {"batch_size": 2, "tokens": 17, "kernel": 3, "stride": 2, "groups": 2}
-    return layer._make(min(n, most.get(name, 6)) for name, n in layer._asdict().items())
+    sizes: dict[str, Any] = {name: min(n, most.get(name, 6)) for name, n in layer._asdict().items()}
+    return layer._replace(**sizes)
