@@ -26,20 +26,19 @@ def prepare(model: nn.Module, batch: Any, loss_fn: _loss.LossFn | None, chunk_si
     if not isinstance(model, nn.Module):
         raise PsgTypeError(f"model must be a torch.nn.Module, not {type(model).__name__}")
     chunk_size = checked_chunk_size(chunk_size)
-    parameters: dict[str, Tensor] = {}
     modules, named = torch_internals.named_parts(model)
-    refuse_sharded(modules, named)
+    kinds = set(map(type, modules.values()))
+    refuse_sharded(modules, kinds, named)
     for name, parameter in named.items():
-        if nn.parameter.is_lazy(parameter):
+        if type(parameter) is not nn.Parameter and nn.parameter.is_lazy(parameter):
             raise PsgValueError(f"{name} belongs to a lazy module and has no shape yet. Run the model once first.")
-        if parameter.requires_grad:
-            parameters[name] = parameter
+    parameters = {name: parameter for name, parameter in named.items() if parameter.requires_grad}
     if not parameters:
         raise PsgValueError(f"the model ({type(model).__name__}) has no trainable parameters: none has requires_grad")
     samples = batch if isinstance(batch, Batch) else Batch(batch)
     device = _common_device(parameters, samples.tensors if samples.device is None else {})
-    loss = without_collectives(_loss.resolve(model, samples.source, loss_fn), modules.values())
-    return Job(model, modules, parameters, device, samples, loss, chunk_size, _loss.key(loss_fn))
+    loss = without_collectives(_loss.resolve(model, samples.source, loss_fn), modules.values(), kinds)
+    return Job(model, modules, kinds, parameters, device, samples, loss, chunk_size, _loss.key(loss_fn))
 
 
 def checked_chunk_size(chunk_size: Any) -> int | None:

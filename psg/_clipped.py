@@ -13,11 +13,12 @@ from psg._collector import Measurer
 from psg._loss import LossFn
 from psg.factors import _parts
 from psg.factors._backend import Backend
+from psg.transforms import torch_internals
 from psg.transforms.job import Job
 from psg.transforms.signals import Stop
 from psg_kernels._blocks import wide
 
-_Totals = dict[tuple[str, ...], Tensor]  # [L, *shape] for each part's names
+_Totals = dict[tuple[str, ...], Tensor]  # flat, for each part's names
 
 _REPEAT_TOLERANCE = {4: 1e-5, 8: 1e-11}  # by the bytes of a norm
 
@@ -70,7 +71,8 @@ def clipped_grads(
 class _Clipper(Measurer):
     def __init__(self, job: Job, backend: Backend, clipping: Clipping) -> None:
         super().__init__(job, backend)
-        self._clipping, self.eager, self.defers = clipping, clipping.per_layer, not clipping.per_layer
+        self._clipping, self.eager = clipping, clipping.per_layer
+        self.defers = self.pools = not clipping.per_layer
         self._totals: _Totals = {}  # of the parts of the last pass, which the next one mostly has again
         self._sums: dict[str, Tensor] = {}  # of other parts
         self._squares: list[Tensor] = []
@@ -140,15 +142,16 @@ class _Clipper(Measurer):
         while parts:
             part = parts.pop()
             if not (accumulate := part.names in totals):
-                parameter = self.job.parameters[part.names[0]]
-                shape = (len(part.names), *parameter.shape)
-                totals[part.names] = _memory.allocate(shape, parameter, wide(parameter.dtype))
+                parameters = [self.job.parameters[name] for name in part.names]
+                size = sum(map(Tensor.numel, parameters))
+                totals[part.names] = _memory.allocate((size,), parameters[0], wide(parameters[0].dtype))
             part.add_to(totals[part.names], accumulate, weights)
 
     def _retire(self, kept: Collection[tuple[str, ...]]) -> None:
         """Where samples use different parameters, stacks differ from pass to pass, and their totals would pile up."""
         for names in [names for names in self._totals if names not in kept]:
-            for name, value in zip(names, self._totals.pop(names).unbind(), strict=True):
+            values = torch_internals.split_like(self._totals.pop(names), [self.job.parameters[name] for name in names])
+            for name, value in zip(names, values, strict=True):
                 self._sums[name] = self._sums[name].add_(value) if name in self._sums else value
 
     def finish(self) -> Clipped:

@@ -2,7 +2,8 @@
 
 import contextlib
 import functools
-from collections.abc import Iterator, Sequence
+import itertools
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -111,13 +112,14 @@ class Measurer(Collector):
     """Hands the gradients to `_take_part`, measured. Small ones wait for the end of the pass, and come in stacks."""
 
     defers = True  # whether tiny factors may wait too
+    pools = True  # whether parameters may share a norm
 
     def _take_part(self, part: _parts.Part) -> None:
         raise NotImplementedError
 
     def begin(self, rows: Sequence[int]) -> None:
         super().begin(rows)
-        self._small: dict[str, Tensor] = {}
+        self._small: list[_parts.Stored] = []
         self._backlog = Backlog(
             self.job.parameters, self.backend, _parts.small_size(self.job.device) // 4 * self.defers
         )
@@ -128,9 +130,12 @@ class Measurer(Collector):
         if name in self._open or not self._backlog.offer(name, gradient):
             super().add(name, gradient)
 
+    def add_layer(self, names: Sequence[str | None], factors: Callable[..., Any], operands: Sequence[Tensor]) -> bool:
+        return self._backlog.offer_layer(names, factors, operands)
+
     def _take(self, name: str, terms: Terms) -> None:
         if (small := _parts.if_small(terms)) is not None:
-            self._small[name] = small
+            self._small.append(((name,), small[None]))
         else:
             self._take_part(_parts.part_of(name, terms, self.backend))
 
@@ -141,8 +146,13 @@ class Measurer(Collector):
             self._take_part(_parts.Patchwork(name, ranges, self.backend))
 
     def _take_the_rest(self) -> None:
-        for stack in self._backlog.stacks(super().add):
-            self._take_part(stack)
+        for names, gradients in itertools.chain(
+            self._backlog.stored_layers(self.add), self._backlog.stored(super().add)
+        ):
+            if gradients.numel() <= _parts.small_size(self.job.device):
+                self._small.append((names, gradients))
+            else:
+                self._take_part(_parts.Stack(names, gradients, self.backend))
         super()._take_the_rest()
-        for stack in _parts.stacks_of(self._small, self.backend):
+        for stack in (_parts.pools_of if self.pools else _parts.stacks_of)(self._small, self.backend):
             self._take_part(stack)

@@ -57,7 +57,7 @@ def grad_norms(
     torch.Size([8])
     """
     job = _call.prepare(model, batch, loss_fn, chunk_size)
-    sink = _Norms(job, Backend(backend, job.device))
+    sink = _Norms(job, Backend(backend, job.device), per_parameter)
     _call.run(job, sink)
     squares = sink.squares()
     if not per_parameter:
@@ -68,22 +68,31 @@ def grad_norms(
 class _Norms(Measurer):
     eager = True
 
-    def __init__(self, job: Job, backend: Backend) -> None:
+    def __init__(self, job: Job, backend: Backend, per_parameter: bool) -> None:
         super().__init__(job, backend)
+        self.pools = not per_parameter
         self._by_pass: list[Tensor] = []
 
     def begin(self, rows: Sequence[int]) -> None:
         super().begin(rows)
-        self._found: dict[str, Tensor] = {}
+        self._found: dict[tuple[str, ...], Tensor] = {}
 
     def _take_part(self, part: _parts.Part) -> None:
         _parts.remove_doubt([part], part.squares, None, self.backend)
-        self._found.update(zip(part.names, part.squares.unbind(1), strict=True))
+        self._found[part.names] = part.squares
 
     def _commit(self, losses: Tensor) -> None:
+        if self.pools:
+            self._by_pass.append(_parts.sum_of([self.zeros(len(losses), 1), *self._found.values()]))
+            return
+        columns = {
+            name: column
+            for names, squares in self._found.items()
+            for name, column in zip(names, squares.unbind(1), strict=True)
+        }
         unused = self.zeros(len(losses))
-        self._by_pass.append(torch.stack([self._found.get(name, unused) for name in self.job.parameters], 1))
+        self._by_pass.append(torch.stack([columns.get(name, unused) for name in self.job.parameters], 1))
 
     def squares(self) -> Tensor:
-        """[B, parameters]"""
+        """[B, parameters], or with pools [B, 1]."""
         return self.in_order(self._by_pass or [self.zeros(0, len(self.job.parameters))])

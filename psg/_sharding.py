@@ -9,7 +9,7 @@ from psg._errors import PsgValueError
 from psg.transforms import torch_internals
 
 
-def refuse_sharded(modules: dict[str, nn.Module], parameters: dict[str, Tensor]) -> None:
+def refuse_sharded(modules: dict[str, nn.Module], kinds: set[type], parameters: dict[str, Tensor]) -> None:
     """Frozen parameters count too: gathering one is a collective, and ranks may run different numbers of passes."""
     for name, parameter in parameters.items():
         if (type(parameter) is not nn.Parameter or vars(parameter)) and (kind := _sharded_as(parameter)):
@@ -17,7 +17,7 @@ def refuse_sharded(modules: dict[str, nn.Module], parameters: dict[str, Tensor])
     # Between a forward and a backward pass, fully_shard leaves plain parameters in the module.
     if fsdp := sys.modules.get("torch.distributed.fsdp"):
         wrappers = fsdp.FSDPModule, fsdp.FullyShardedDataParallel
-        if any(issubclass(kind, wrappers) for kind in set(map(type, modules.values()))):
+        if any(issubclass(kind, wrappers) for kind in kinds):
             name, module = next(item for item in modules.items() if isinstance(item[1], wrappers))
             _refuse(f"{f'module {name!r}' if name else 'the model'} ({type(module).__name__}) is under FSDP")
 

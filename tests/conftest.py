@@ -11,3 +11,9 @@ if not torch.cuda.is_available():
 @pytest.fixture(autouse=True)
 def seeded():
     torch.manual_seed(0)
+
+
+@pytest.fixture
+def long_way(monkeypatch):
+    """Every call of a model's pass meets all checks and its rule, as it does after a loop or a checkpoint."""
+    monkeypatch.setattr("psg.transforms.ways._way", lambda *args: 0)

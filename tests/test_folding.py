@@ -164,7 +164,7 @@ def test_autocast_on_the_generic_route_gives_the_plain_dtypes(op):
 
 
 @pytest.mark.filterwarnings("ignore:Using padding='same'")
-def test_every_built_in_rule_has_a_case(monkeypatch):
+def test_every_built_in_rule_has_a_case(monkeypatch, long_way):
     built_in = {op for op, rule in RULES.items() if rule.function.__module__.startswith("psg.rules")}
     untested = set(built_in)
 

@@ -115,7 +115,7 @@ def test_versions_and_hooks():
 
 def test_modules():
     layer = nn.BatchNorm1d(2)
-    parameters, buffers = internals.registered_tensors(layer)
+    parameters, buffers = internals.registered_tables([vars(layer)])
     assert parameters["weight"] is layer.weight
     assert buffers["running_mean"] is layer.running_mean
     assert (internals.is_batch_norm(layer), internals.is_batch_norm(nn.InstanceNorm1d(2))) == (True, False)
@@ -272,6 +272,11 @@ def test_a_module_is_called_through_with_its_hooks():
     assert (layer(x), vars(layer)) == (2, before)
 
 
+def test_a_function_is_applied_without_python():
+    x = torch.randn(3, requires_grad=True)
+    assert internals.function_of(internals.bare_apply(OldStyle)(x).grad_fn) is OldStyle
+
+
 def test_a_function_is_applied_through():
     x, seen = torch.ones(2), []
     with internals.function_apply_through(lambda original, cls, *args: seen.append(cls) or original(*args)):
@@ -314,6 +319,9 @@ def test_ops_on_lists_of_tensors():
     internals.add_each(tensors, torch.ones(5).split([2, 3]), alpha=3.0)
     internals.divide_each(tensors, 8)
     assert [tensor.tolist() for tensor in tensors] == [[0.5] * 2, [0.5] * 3]
+    pieces = internals.split_like(flat := torch.arange(5.0), [torch.ones(2, 2).T, torch.ones((), dtype=torch.int64)])
+    assert [piece.tolist() for piece in pieces] == [[[0, 1], [2, 3]], 4]
+    assert {internals.address(piece) for piece in pieces} == {flat.data_ptr()}
 
 
 def test_the_cpu_generators_whole_state():

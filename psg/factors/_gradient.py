@@ -48,12 +48,16 @@ def stamp(term: Any) -> int:
 
 def unchanged(name: str, term: _Term, before: int) -> _Term:
     """A term that was kept past its layer's backward, given its stamp from then."""
-    if stamp(term) != before:
+    refuse_overwritten(name, stamp(term), before)
+    return term
+
+
+def refuse_overwritten(name: str, now: int, before: int) -> None:
+    if now != before:
         raise PsgRuntimeError(
             f"a tensor in a factor of {name} was overwritten while psg still needed it. A rule must give each factor "
             "memory of its own."
         )
-    return term
 
 
 def reducible(term: Any) -> Any:

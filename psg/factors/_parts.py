@@ -1,8 +1,9 @@
 """Squared norms and weighted sums of gradients, by each method of the cost model."""
 
 import abc
+import itertools
 import math
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -32,20 +33,26 @@ _MAX_MASS = {2: 256, 4: 8, 8: 1024}
 _PLAIN_WEIGHTS = (1e-15, 1e15)
 
 
+Stored = tuple[tuple[str, ...], Tensor]  # the gradients [L, B, ...] of L parameters
+
+
 def squares_dtype(device: torch.device) -> torch.dtype:
     """Squared norms pass fp32's range long before norms do."""
     return torch.float32 if device.type == "mps" else torch.float64
 
 
 class Part(abc.ABC):
-    """The gradients of L parameters of one shape. Making it measures them."""
+    """The gradients of some parameters, in L columns that each have a norm of their own. Making it measures them."""
 
     names: tuple[str, ...]
     squares: Tensor  # [B, L]
 
     @abc.abstractmethod
     def add_to(self, total: Tensor, accumulate: bool, weights: Tensor) -> None:
-        """`total [L, ...] (+)=` the sum over samples, by `weights` [B, L or 1]. A zero weight leaves a sample out."""
+        """`total (+)=` the sum over samples, by `weights` [B, L or 1]. A zero weight leaves a sample out.
+
+        `total` is flat, with the values of one parameter after another.
+        """
 
     def doubtful(self) -> Sequence["_Gram"]:
         """What the Gram method has measured of it."""
@@ -56,7 +63,7 @@ class Stack(Part):
     """Stored gradients."""
 
     def __init__(self, names: tuple[str, ...], gradients: Tensor, backend: Backend) -> None:
-        """`gradients` is [L, B, ...]."""
+        """`gradients` is [L, B, ...]. Each column is a parameter, or the only column is all of them."""
         self.names, self._backend = names, backend
         stack = as_real(gradients)
         self._values = stack.reshape(*stack.shape[:2], -1).transpose(0, 1)
@@ -64,8 +71,8 @@ class Stack(Part):
         backend.run(STORED_NORMS, (self._values,), (self.squares,))
 
     def add_to(self, total: Tensor, accumulate: bool, weights: Tensor) -> None:
-        inputs = self._values, weights.expand_as(self.squares)
-        self._backend.run(STORED_SUM, inputs, (as_real(total).view(len(self.names), -1),), accumulate=accumulate)
+        inputs, total = (self._values, weights.expand_as(self.squares)), as_real(total)
+        self._backend.run(STORED_SUM, inputs, (total.view(self._values.shape[1:]),), accumulate=accumulate)
 
 
 class _Rows(Part):
@@ -74,7 +81,8 @@ class _Rows(Part):
         self.squares = Stack(self.names, table.rows[None], backend).squares
 
     def add_to(self, total: Tensor, accumulate: bool, weights: Tensor) -> None:
-        self._backend.run(ROWS_SUM, (*self._table, weights[:, 0]), (total[0] if accumulate else total[0].zero_(),))
+        total = (total if accumulate else total.zero_()).view(-1, self._table.rows.shape[2])
+        self._backend.run(ROWS_SUM, (*self._table, weights[:, 0]), (total,))
 
 
 class _Factored(Part):
@@ -211,16 +219,34 @@ def part_of(name: str, terms: Terms, backend: Backend) -> Part:
     return (_Gram if terms.method == "gram" else _Tiled)(name, terms, backend)
 
 
-def stacks_of(small: dict[str, Tensor], backend: Backend) -> Iterator[Stack]:
-    """Empties `small` into as few parts as it can."""
-    by_layout: dict[tuple[Any, ...], list[str]] = {}
-    for name, tensor in small.items():
-        by_layout.setdefault((tensor.shape, tensor.dtype), []).append(name)
-    for (shape, _), names in by_layout.items():
-        most = 16 * small_size(small[names[0]].device) // shape.numel()
-        for start in range(0, len(names), most):
-            some = tuple(names[start : start + most])
-            yield Stack(some, torch.stack([small.pop(name) for name in some]), backend)
+def stacks_of(small: list[Stored], backend: Backend) -> Iterator[Stack]:
+    """Empties `small` into as few parts as it can, with a column for each parameter."""
+    for names, tensors in _batches(small, lambda tensor: (tensor.shape[2:], tensor.dtype)):
+        yield Stack(names, tensors[0] if len(tensors) == 1 else torch.cat(tensors), backend)
+
+
+def pools_of(small: list[Stored], backend: Backend) -> Iterator[Stack]:
+    """Likewise, with one column for each part."""
+    small.sort(key=lambda pair: math.prod(pair[1].shape[2:]) % 4 != 0)  # so that most of the sums are aligned
+    for names, tensors in _batches(small, lambda tensor: tensor.dtype):
+        rows = [tensor.transpose(0, 1).reshape(1, tensor.shape[1], -1) for tensor in tensors]
+        yield Stack(names, rows[0] if len(rows) == 1 else torch.cat(rows, 2), backend)
+
+
+def _batches(small: list[Stored], kind_of: Callable[[Tensor], Hashable]) -> Iterator[tuple[Any, list[Tensor]]]:
+    batches: list[list[Stored]] = []
+    last: dict[Hashable, list[Stored]] = {}
+    room: dict[Hashable, int] = {}
+    for pair in small:
+        if room.get(kind := kind_of(pair[1]), 0) < (size := pair[1].numel()):
+            batches.append([])
+            last[kind], room[kind] = batches[-1], 16 * small_size(pair[1].device)
+        last[kind].append(pair)
+        room[kind] -= size
+    small.clear()
+    while batches:
+        names, tensors = zip(*batches.pop(), strict=True)
+        yield tuple(itertools.chain(*names)), list(tensors)
 
 
 def sum_of(columns: Iterable[Tensor]) -> Tensor:

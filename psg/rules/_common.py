@@ -1,4 +1,4 @@
-"""What the built-in rules share. Like them, it needs only what psg offers to every rule."""
+"""What the built-in rules share."""
 
 import contextlib
 from collections.abc import Sequence
@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from psg.transforms.registry import VmapInfo
+from psg.transforms.torch_internals import any_autocast_enabled
 from psg.transforms.weights import shared_weight
 
 Dims = Sequence[Any]
@@ -61,6 +62,8 @@ def batched(info: VmapInfo, dim: int | None, tensor: Tensor) -> Tensor:
 
 def autocast_dtype(tensor: Tensor) -> torch.dtype | None:
     """The narrow dtype of autocast, if it is on for the tensor's device."""
+    if not any_autocast_enabled():
+        return None
     device = "cpu" if tensor.is_cpu else tensor.device.type
     return torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else None
 

@@ -25,6 +25,11 @@ def _drops_padding(encoder: nn.TransformerEncoder, *args: Any, **kwargs: Any) ->
 MODE_SHY[nn.TransformerEncoder] = _drops_padding
 
 
+def _is_one_row(query: Tensor, key: Tensor, value: Tensor) -> bool:
+    """The usual call, in which each sample is [1, heads, T, d]."""
+    return query.ndim == key.ndim == value.ndim == 5 and query.shape[1] == key.shape[1] == value.shape[1] == 1
+
+
 @register_vmap(F.scaled_dot_product_attention)
 def scaled_dot_product_attention(
     info: VmapInfo,
@@ -39,6 +44,9 @@ def scaled_dot_product_attention(
 ) -> Any:
     if dropout_p and info.randomness != "different":
         return NotImplemented
+    if attn_mask is None and in_dims[:3] == (0, 0, 0) and _is_one_row(query, key, value):
+        q, k, v = query.squeeze(1), key.squeeze(1), value.squeeze(1)
+        return F.scaled_dot_product_attention(q, k, v, None, dropout_p, is_causal, **options).unsqueeze(1), 0
     operands = [batched(info, dim, tensor) for dim, tensor in zip(in_dims, (query, key, value), strict=False)]
     rank = max(tensor.ndim for tensor in operands)
     if min(tensor.ndim for tensor in operands) < 3 + bool(options.get("enable_gqa")):

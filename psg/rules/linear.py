@@ -7,40 +7,33 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from psg.factors import ChannelSum, Outer
-from psg.rules._common import Dims, autocast_input, batched, common_weights, differs, with_own_bias
-from psg.transforms.registry import VmapInfo, register_vmap
-from psg.transforms.weights import attach_factors
+from psg.rules._common import autocast_input
+from psg.rules._layers import register_layer
+from psg.transforms.registry import Applied
 
 
-@register_vmap(F.linear)
-def linear(info: VmapInfo, in_dims: Dims, input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Any:
-    return _linear(info, in_dims, input, weight, bias, transposed=False)
+@register_layer(F.linear, weights=(1, 2), bias_trailing=0)
+def linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Applied | None:
+    shape = weight.shape
+    if input.ndim < 2 or input.layout is not torch.strided or len(shape) != 2:
+        return None
+    if bias is not None and bias.shape != shape[:1]:
+        return None
+    x = autocast_input(input)
+    return F.linear(x, weight, bias), _factors, (x,)
 
 
-@register_vmap(torch.addmm)
-@register_vmap(Tensor.addmm)
-def addmm(info: VmapInfo, in_dims: Dims, input: Tensor, mat1: Tensor, mat2: Tensor, *scales: Any, **named: Any) -> Any:
-    if scales or any(scale != 1 for scale in named.values()) or mat1.ndim - (in_dims[1] is not None) != 2:
-        return NotImplemented
-    return _linear(info, (in_dims[1], in_dims[2], in_dims[0]), mat1, mat2, input, transposed=True)
+@register_layer(torch.addmm, Tensor.addmm, input=1, weights=(2, 0), bias_trailing=0)
+def addmm(input: Tensor | None, mat1: Tensor, mat2: Tensor, *scales: Any, **named: Any) -> Applied | None:
+    if scales or any(scale != 1 for scale in named.values()) or mat1.ndim != 3 or mat2.ndim != 2:
+        return None
+    applied = linear(mat1, mat2.T, input)
+    return applied and (applied[0], _transposed_factors, applied[2])
 
 
-def _linear(
-    info: VmapInfo, in_dims: Dims, input: Tensor, weight: Tensor, bias: Tensor | None, *, transposed: bool
-) -> Any:
-    if bias is not None and differs(in_dims[2], bias):
-        return with_own_bias(_linear(info, (*in_dims[:2], None), input, weight, None, transposed=transposed), bias)
-    x = batched(info, in_dims[0], input)
-    weights = common_weights(in_dims[1:], weight, bias)
-    if weights is None or x.ndim < 2 or x.layout is not torch.strided or weights.values[0].ndim != 2:
-        return NotImplemented
-    w, b = weights.values
-    w = w.T if transposed else w
-    if b is not None and b.shape != w.shape[:1]:
-        return NotImplemented
-    x = autocast_input(x)
+def _factors(grad: Tensor, x: Tensor | None) -> tuple[Outer | None, ChannelSum]:
+    return None if x is None else Outer(grad, x), ChannelSum(grad)
 
-    def factors(grad: Tensor, x: Tensor | None) -> tuple[Outer | None, ChannelSum]:
-        return None if x is None else Outer(x, grad) if transposed else Outer(grad, x), ChannelSum(grad)
 
-    return attach_factors(F.linear(x, w, b), weights.trainable, factors, None if in_dims[1] is None else x), 0
+def _transposed_factors(grad: Tensor, x: Tensor | None) -> tuple[Outer | None, ChannelSum]:
+    return None if x is None else Outer(x, grad), ChannelSum(grad)

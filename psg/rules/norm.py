@@ -10,111 +10,85 @@ from torch import Tensor
 
 from psg.factors import normalized
 from psg.rules._common import Dims, Weights, batched, common_weights
-from psg.transforms.registry import VmapInfo, register_vmap
+from psg.rules._layers import register_layer, with_options
+from psg.transforms.registry import Applied, VmapInfo, register_vmap
 from psg.transforms.weights import attach_factors
-
-
-def _attach(
-    output: Tensor, weights: Weights, x: Tensor, mean: Tensor | None, rstd: Tensor, layout: tuple[int, ...], groups: int
-) -> Tensor:
-    """`layout` is (B, N, C, S). The statistics have B * N * G values, or G if all samples share them."""
-    shape = next((weight.shape[1:] for weight in weights.trainable if weight is not None), None)
-    if shape is None:
-        return output
-    count = len(weights.trainable)
-
-    def per_group(values: Tensor) -> Tensor:
-        return values.reshape(groups).expand(*layout[:2], groups) if shared else values.reshape(*layout[:2], groups)
-
-    def factors(grad: Tensor, x: Tensor, mean: Tensor | None, rstd: Tensor) -> Sequence[Any]:
-        mean = None if mean is None else per_group(mean)
-        return normalized(grad.reshape(layout), x.reshape(layout), mean, per_group(rstd), shape)[:count]
-
-    shared = rstd.numel() == groups
-    return attach_factors(output, weights.trainable, factors, x, mean, rstd)
 
 
 def _wide(tensor: Tensor) -> Tensor:
     return tensor.detach().to(torch.promote_types(tensor.dtype, torch.float32))
 
 
-def _trailing_layout(x: Tensor, shape: Sequence[int]) -> tuple[int, ...]:
-    return x.shape[0], math.prod(x.shape[1 : x.ndim - len(shape)]), math.prod(shape), 1
-
-
 def _channel_layout(x: Tensor) -> tuple[int, ...]:
     return *x.shape[:3], math.prod(x.shape[3:])
 
 
-@register_vmap(F.layer_norm)
-@register_vmap(torch.layer_norm)
+@register_layer(F.layer_norm, torch.layer_norm, weights=(2, 3))
 def layer_norm(
-    info: VmapInfo,
-    in_dims: Dims,
     input: Tensor,
     normalized_shape: Sequence[int],
     weight: Tensor | None = None,
     bias: Tensor | None = None,
     eps: float = 1e-5,
     cudnn_enable: bool = True,
-) -> Any:
-    x = batched(info, in_dims[0], input)
-    weights = common_weights(in_dims[2:4], weight, bias)
-    if weights is None or x.ndim <= len(normalized_shape):
-        return NotImplemented
-    output, mean, rstd = torch.native_layer_norm(x, normalized_shape, weights.values[0], weights.values[1], eps)
-    return _attach(output, weights, x, mean, rstd, _trailing_layout(x, normalized_shape), 1), 0
+) -> Applied | None:
+    if input.ndim <= len(normalized_shape):
+        return None
+    output, mean, rstd = torch.native_layer_norm(input, normalized_shape, weight, bias, eps)
+    return output, with_options(_trailing_factors, tuple(normalized_shape)), (input, mean, rstd)
 
 
-@register_vmap(F.rms_norm)
-@register_vmap(torch.rms_norm)
+def _trailing_factors(shape: Sequence[int], grad: Tensor, x: Tensor, mean: Tensor | None, rstd: Tensor) -> Any:
+    size, rows = x.shape[0], math.prod(x.shape[1 : x.ndim - len(shape)])
+    layout, mean = (size, rows, math.prod(shape), 1), None if mean is None else mean.reshape(size, rows, 1)
+    return normalized(grad.reshape(layout), x.reshape(layout), mean, rstd.reshape(size, rows, 1), shape)
+
+
+@register_layer(F.rms_norm, torch.rms_norm, weights=(2,))
 def rms_norm(
-    info: VmapInfo,
-    in_dims: Dims,
-    input: Tensor,
-    normalized_shape: Sequence[int],
-    weight: Tensor | None = None,
-    eps: float | None = None,
-) -> Any:
-    x = batched(info, in_dims[0], input)
-    weights = common_weights(in_dims[2:3], weight)
-    if weights is None or x.ndim <= len(normalized_shape) or x.is_complex():
-        return NotImplemented
-    output = F.rms_norm(x, list(normalized_shape), weights.values[0], eps)
-    if in_dims[2] is None:
-        return output, 0
-    layout, dtype = _trailing_layout(x, normalized_shape), torch.promote_types(x.dtype, torch.float32)
-    norms = torch.linalg.vector_norm(x.detach(), dim=tuple(range(-len(normalized_shape), 0)), dtype=dtype)
-    rstd = norms.square_().div_(layout[2]).add_(torch.finfo(dtype).eps if eps is None else eps).rsqrt_()
-    return _attach(output, weights, x, None, rstd, layout, 1), 0
+    input: Tensor, normalized_shape: Sequence[int], weight: Tensor | None = None, eps: float | None = None
+) -> Applied | None:
+    if input.ndim <= len(normalized_shape) or input.is_complex():
+        return None
+    output = F.rms_norm(input, list(normalized_shape), weight, eps)
+    return output, with_options(_rms_factors, tuple(normalized_shape), eps), (input,)
 
 
-@register_vmap(F.group_norm)
-@register_vmap(torch.group_norm)
+def _rms_factors(shape: Sequence[int], eps: float | None, grad: Tensor, x: Tensor) -> Any:
+    dtype = torch.promote_types(x.dtype, torch.float32)
+    norms = torch.linalg.vector_norm(x.detach(), dim=tuple(range(-len(shape), 0)), dtype=dtype)
+    rstd = norms.square_().div_(math.prod(shape)).add_(torch.finfo(dtype).eps if eps is None else eps).rsqrt_()
+    return _trailing_factors(shape, grad, x, None, rstd)[:1]
+
+
+@register_layer(F.group_norm, torch.group_norm, weights=(2, 3))
 def group_norm(
-    info: VmapInfo,
-    in_dims: Dims,
     input: Tensor,
     num_groups: int,
     weight: Tensor | None = None,
     bias: Tensor | None = None,
     eps: float = 1e-5,
     cudnn_enabled: bool = True,
-) -> Any:
-    x = batched(info, in_dims[0], input)
-    weights = common_weights(in_dims[2:4], weight, bias)
-    if weights is None or x.ndim < 3 or x[0].numel() <= num_groups or x.shape[2] % num_groups:
-        return NotImplemented
-    layout, values = _channel_layout(x), weights.values
-    flat = x.flatten(0, 1)
+) -> Applied | None:
+    shape = input.shape
+    if len(shape) < 3 or math.prod(shape[1:]) <= num_groups or shape[2] % num_groups:
+        return None
+    flat, values = input.flatten(0, 1), [weight, bias]
     # The native op returns the statistics, but leaves autocast and the choice of layout to its caller.
-    if not x.is_cpu and torch.is_autocast_enabled(x.device.type):
+    if not flat.is_cpu and torch.is_autocast_enabled(flat.device.type):
         flat = flat.to(torch.promote_types(flat.dtype, torch.float32))
         values = [None if value is None else value.to(flat.dtype) for value in values]
     flat = _dense(flat)
     w, b = (None if value is None else value.contiguous() for value in values)
-    output, mean, rstd = torch.native_group_norm(flat, w, b, len(flat), layout[2], layout[3], num_groups, eps)
-    return _attach(output.unflatten(0, layout[:2]), weights, flat, mean, rstd, layout, num_groups), 0
+    sizes = shape[0] * shape[1], shape[2], math.prod(shape[3:])
+    output, mean, rstd = torch.native_group_norm(flat, w, b, *sizes, num_groups, eps)
+    return output.unflatten(0, shape[:2]), _group_factors, (flat, mean, rstd)
+
+
+def _group_factors(grad: Tensor, x: Tensor, mean: Tensor, rstd: Tensor) -> Any:
+    layout = _channel_layout(grad)
+    groups = *layout[:2], rstd.shape[1]
+    return normalized(grad.reshape(layout), x.reshape(layout), mean.reshape(groups), rstd.reshape(groups), layout[2:3])
 
 
 def _dense(x: Tensor) -> Tensor:
@@ -125,6 +99,22 @@ def _dense(x: Tensor) -> Tensor:
         # channels-last it would make each later convolution copy its weight.
         return x.to(memory_format=torch.contiguous_format if x.is_contiguous() else layout)
     return x.contiguous()
+
+
+def _attach(output: Tensor, weights: Weights, x: Tensor, mean: Tensor, rstd: Tensor) -> Tensor:
+    """For statistics of each channel: B * N * C values, or C if all samples share them."""
+    shape = next((weight.shape[1:] for weight in weights.trainable if weight is not None), None)
+    if shape is None:
+        return output
+    layout = _channel_layout(x)
+
+    def per_channel(values: Tensor) -> Tensor:
+        return values.reshape(-1).expand(layout[:3]) if values.numel() == layout[2] else values.reshape(layout[:3])
+
+    def factors(grad: Tensor, x: Tensor, mean: Tensor, rstd: Tensor) -> Sequence[Any]:
+        return normalized(grad.reshape(layout), x.reshape(layout), per_channel(mean), per_channel(rstd), shape)
+
+    return attach_factors(output, weights.trainable, factors, x, mean, rstd)
 
 
 def _take_contiguous_gradient(output: Tensor) -> None:
@@ -160,7 +150,7 @@ def instance_norm(
         var, mean = torch.var_mean(_wide(x).reshape(layout), 3, correction=0)
     else:
         var, mean = _wide(running_var), running_mean
-    return _attach(output, weights, x, mean, (var + eps).rsqrt_(), layout, layout[2]), 0
+    return _attach(output, weights, x, mean, (var + eps).rsqrt_()), 0
 
 
 @register_vmap(F.batch_norm)
@@ -187,5 +177,5 @@ def batch_norm(
     output = F.batch_norm(flat.contiguous() if one_row else flat, running_mean, running_var, w, b, False, momentum, eps)
     if one_row:
         _take_contiguous_gradient(output)
-    output, layout = output.unflatten(0, x.shape[:2]), _channel_layout(x)
-    return _attach(output, weights, x, running_mean, (_wide(running_var) + eps).rsqrt_(), layout, layout[2]), 0
+    output = output.unflatten(0, x.shape[:2])
+    return _attach(output, weights, x, running_mean, (_wide(running_var) + eps).rsqrt_()), 0

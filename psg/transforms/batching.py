@@ -203,6 +203,9 @@ class Batching(Level):
                 return self._step_inside(func, op.body, args, kwargs)
             else:
                 result = self._generic(func, op, args, kwargs)
+        return self._follow(op, args, kwargs, result)
+
+    def _follow(self, op: Op, args: Args, kwargs: Kwargs, result: Any) -> Any:
         if type(result) is not Tensor or torch_internals.level_of(result) != self.number:
             return self._fresh.follow(op, args, kwargs, result, self)
         if not result.is_floating_point() or op.random:

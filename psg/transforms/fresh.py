@@ -49,7 +49,9 @@ class Fresh:
 
     def follow(self, op: Op, args: Any, kwargs: dict[str, Any], result: Any, level: Level | None = None) -> Any:
         """Notes the new memory in an op's result. Returns the result, batched where an earlier pass needed that."""
-        if isinstance(result, list | tuple):
+        if isinstance(result, (list, tuple)):
+            if level and all(type(item) is Tensor and level.varies(item) for item in result):
+                return result
             items = [self.follow(op, args, kwargs, item, level) for item in result]
             return result if all(a is b for a, b in zip(items, result, strict=True)) else type(result)(items)
         if not isinstance(result, Tensor) or (level and level.varies(result)):

@@ -13,7 +13,8 @@ from psg.transforms.derived import Once
 from psg.transforms.ledger import Ledger
 from psg.transforms.levels import Level, to_front
 from psg.transforms.signals import Stop
-from psg.transforms.weights import owner_of, tapped_by
+from psg.transforms.taps import tapped_by
+from psg.transforms.weights import owner_of
 
 _UNBATCHED = "autograd.grad needs autograd to see one sample at a time"
 

@@ -57,6 +57,10 @@ class Sink:
     def add(self, name: str, gradient: Any) -> None:
         """Takes one term of a parameter's gradient for the current rows: a factor, or a tensor [len(rows), ...]."""
 
+    def add_layer(self, names: Sequence[str | None], factors: Callable[..., Any], operands: Sequence[Tensor]) -> bool:
+        """Offers `factors(*operands)`, which are all the terms of these parameters. If declined, they come by `add`."""
+        return False
+
     def measure_first(self) -> bool:
         """Offers, after `begin`, to bring all terms twice, so that it need keep none. Returns whether it wants that."""
         return False
@@ -75,6 +79,7 @@ class Sink:
 class Job:
     model: nn.Module
     modules: dict[str, nn.Module]  # as named_modules() gives them
+    kinds: set[type]  # of those
     parameters: dict[str, Tensor]  # the trainable ones
     device: torch.device
     samples: Samples

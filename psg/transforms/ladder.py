@@ -45,7 +45,7 @@ class Ladder(Descent):
             torch.inference_mode(False),
             torch.enable_grad(),
             eager(),
-            modes_kept_out(modules.values()),
+            modes_kept_out(modules.values(), job.kinds),
             intercepts.functions_and_checkpoints,
         ):
             self._state = ModelState(modules)

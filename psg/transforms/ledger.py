@@ -2,7 +2,8 @@
 
 import contextlib
 import itertools
-from collections.abc import Collection, Iterator
+from collections import Counter
+from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -34,6 +35,9 @@ class Ledger:
         self.edited: set[int] = set()  # as in callbacks.py
         self.appended: dict[int, tuple[list[Any], dict[int, list[Any]]]] = {}  # likewise
         self.large: set[int] | None = None  # as in single.py
+        self.expected: list[str | None] = []  # a parameter for each of its stand-ins and direct uses (see direct.py)
+        self._pending: Counter[str | None] = Counter()  # how many of those the backward pass has yet to reach
+        self._sole: set[str | None] = set()  # while it runs: the parameters that have just one
         self._totals: dict[str, Tensor] = {}
         self._completed: set[str] = set()
 
@@ -49,11 +53,35 @@ class Ledger:
         else:
             self.sink.add(name, term)
 
+    def deliver_layer(
+        self, names: Sequence[str | None], factors: Callable[..., Sequence[Any]], operands: Any, detail: str
+    ) -> None:
+        """For a direct use, whose terms are `factors(*operands)`. Without `operands` it has no gradient."""
+        if self.muted:
+            return
+        wanted = set(filter(None, names))
+        if operands is None:
+            terms: Sequence[Any] = [None] * len(names)
+        elif wanted <= self._sole and self.sink.add_layer(names, factors, operands):
+            self._sole -= wanted
+            self._completed |= wanted
+            return
+        else:
+            terms = factors(*operands)
+        for name, term in zip(names, terms, strict=True):
+            if name is not None:
+                if term is not None:
+                    self.deliver(name, term, detail)
+                if self.sink.eager:
+                    self.complete(name, None)
+
     def complete(self, name: str, dense: Tensor | None) -> None:
-        """A hook for a stand-in, which autograd reaches after all its uses. Without `dense`, rules have brought all."""
+        """Counts off a direct use or, as its hook, a stand-in. Without `dense`, rules have brought all terms."""
         if dense is None and not self.muted and name not in self.hooked:
-            self._completed.add(name)
-            self.sink.complete(name)
+            self._pending[name] -= 1
+            if not self._pending[name]:
+                self._completed.add(name)
+                self.sink.complete(name)
 
     def take_totals(self) -> dict[str, Tensor]:
         """Those of the hooked parameters."""
@@ -63,12 +91,14 @@ class Ledger:
     @contextlib.contextmanager
     def backward(self, *, repeats: bool = False) -> Iterator[None]:
         self.running, self.repeats, self.edited, self._completed = True, repeats, set(), set()
+        self._pending = Counter(self.expected)
+        self._sole = {name for name, count in self._pending.items() if count == 1}
         try:
             yield
             for container, rows in () if repeats else self.appended.values():
                 container += [item for position in sorted(rows) for item in rows[position]]
         finally:
-            self.running, self.appended = False, {}
+            self.running, self.appended, self._sole = False, {}, set()
 
     def note_loop(self, what: str, reason: str, names: Collection[str] = ()) -> None:
         self.loops.setdefault(what, reason)

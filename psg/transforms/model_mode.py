@@ -9,22 +9,24 @@ import torch
 from torch import Tensor
 
 from psg._errors import summary
-from psg.transforms import callbacks, derived, inner_grad, regions, torch_internals
+from psg.transforms import callbacks, derived, inner_grad, regions, torch_internals, ways
 from psg.transforms.batching import Args, Batching, Kwargs
+from psg.transforms.direct import Direct
 from psg.transforms.enclosed import has_escaped
 from psg.transforms.guard import Guard
 from psg.transforms.ledger import Ledger
 from psg.transforms.op_loop import each_sample, loop_op
-from psg.transforms.ops import Function, Kind, Op, tensors_in, written_by
+from psg.transforms.ops import IDLE, Function, Kind, Op, tensors_in, written_by
 from psg.transforms.ragged import REASON, Ragged
 from psg.transforms.recompute import Context, Segment
 from psg.transforms.registry import RULES
 from psg.transforms.signals import Stop, is_final
 from psg.transforms.single import LARGE
-from psg.transforms.torch_internals import below_level
+from psg.transforms.torch_internals import below_level, current_level
 from psg.transforms.weights import StandIns
 
 _INDEXING = ("__getitem__", "masked_select", "index_select")  # whose first argument has no say in the result's shape
+_NO_KEYWORDS: Kwargs = {}
 _QUESTIONS = (Kind.METADATA, Kind.READ, Kind.REQUIRES_GRAD)
 
 
@@ -43,6 +45,33 @@ class ModelBatching(Batching):
         self._hooked: dict[int, Tensor] = {}  # tensors with a gradient hook, by address
         self._looping_ops: set[int] = set()  # the ids of modules in which shapes differ between samples
         self.repeatable = True  # its checkpointed calls can run again more than once
+        self.direct: Direct = below_level(Direct, ledger, self.stand_ins)
+        self._ways: dict[Function, tuple[int, Op, Any]] = {}
+
+    def __torch_function__(self, func: Function, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        """Serves the calls that need no rung but the first two, which are nearly all. The rest go the long way."""
+        if (known := self._ways.get(func)) is None:
+            known = self._ways[func] = ways.way_of(func, self.ledger.job.device)
+        way, op, rule = known
+        if way and not (self.irregular or self.covered):
+            kwargs = kwargs or _NO_KEYWORDS
+            if way == ways.METADATA:
+                return func(*args, **kwargs)
+            if way == ways.IDLE and args and IDLE[op.function](*args, **kwargs):
+                return args[0]
+            try:
+                if way != ways.LAYER:
+                    if ways.is_usual(way, args, kwargs, self.stand_ins):
+                        return self._follow(op, args, kwargs, func(*args, **kwargs))
+                elif not self.differentiating and torch.is_grad_enabled() and current_level() == self.number:
+                    result = below_level(self.direct.call, rule, args, kwargs)
+                    if result is not NotImplemented:
+                        return result
+            except Exception as error:
+                # Such a call changes nothing, so the long way can meet the error again.
+                if is_final(error):
+                    raise
+        return super().__torch_function__(func, types, args, kwargs)
 
     def varies(self, tensor: Tensor) -> bool:
         return type(tensor) is Ragged or super().varies(tensor)

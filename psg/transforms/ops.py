@@ -96,6 +96,7 @@ def describe(function: Function) -> Op:
 HIDDEN_WRITES: dict[Function, Callable[..., Any]] = {}
 
 # For random ops that are often switched off: `function(*args, **kwargs)` says that this call draws and writes nothing.
+# Unless the op has a rule, such a call returns its input.
 IDLE: dict[Function, Callable[..., bool]] = {}
 
 
@@ -117,7 +118,7 @@ def tensors_in(values: Iterable[Any]) -> Iterator[Tensor]:
     for value in values:
         if isinstance(value, Tensor):
             yield value
-        elif isinstance(value, list | tuple):
+        elif isinstance(value, (list, tuple)):
             yield from tensors_in(value)
         elif type(value) is slice:
             yield from tensors_in((value.start, value.stop, value.step))

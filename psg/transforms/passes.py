@@ -2,7 +2,6 @@
 
 import contextlib
 import functools
-from collections import Counter
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -66,7 +65,7 @@ def _forward(ledger: Ledger, fresh: Fresh, rows: Sequence[int], stand_ins: Stand
     """A signal that leaves here says which modules were running, if looping one of them may help."""
     job, make = ledger.job, functools.partial(ModelBatching, ledger)
     state = ledger.state
-    watched = state.generators + generators.near([job.loss, *state.functions], set(map(type, job.modules.values())))
+    watched = state.generators + generators.near([job.loss, *state.functions], job.kinds)
     positions = python_states(watched)
     running: Sequence[nn.Module] = ()
     try:
@@ -107,18 +106,15 @@ def _backward(
     foreign, recomputes = mode.foreign, mode.checkpoints > 0
     mode.stand_ins.volatile.update(ledger.state.addresses_to_restore(thorough=foreign or mode.encloses or recomputes))
     twice = recomputes and mode.repeatable and ledger.lessons.repeats and sink.measure_first()
-    if sink.eager:
-        counts = Counter(name for name, _ in stand_ins)
-        for name, leaf in stand_ins:
-            if counts[name] == 1:
-                leaf.register_hook(functools.partial(ledger.complete, name))
-    inputs = [*job.parameters.values(), *stale, *(leaf for _, leaf in stand_ins)]
+    ledger.expected += [name for name, _ in stand_ins]
+    for name, leaf in stand_ins if sink.eager else ():
+        leaf.register_hook(functools.partial(ledger.complete, name))
+    inputs = (*job.parameters.values(), *stale, mode.direct.anchor, *(leaf for _, leaf in stand_ins))
 
     def differentiate(*, repeats: bool) -> None:
         with ledger.backward(repeats=repeats):
             with Guard(ledger.state, job.parameters) if foreign else contextlib.nullcontext():
-                ones = torch.ones_like(losses)
-                grads = list(torch_internals.watched_grad(losses, inputs, ones, repeats, allow_unused=True))
+                grads = list(torch_internals.engine_grad([losses], [torch.ones_like(losses)], inputs, repeats))
             _check_accounted(job, grads, len(stale))
             for name, _ in reversed(stand_ins):
                 if (grad := grads.pop()) is not None:

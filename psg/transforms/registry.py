@@ -27,6 +27,22 @@ class VmapInfo:
     randomness: str = "different"
 
 
+Applied = tuple[Tensor, Callable[..., Sequence[Any]], tuple[Any, ...]]  # the output, `factors` and what it needs saved
+
+
+@dataclass(frozen=True, slots=True)
+class Layer:
+    """A rule's usual case, which a model's pass may call without the rule.
+
+    `apply` takes the op's arguments, with a batch axis on the input alone, and may decline with None. Its `factors`
+    must also serve the tensors of several such calls, joined along their first axis.
+    """
+
+    apply: Callable[..., Applied | None]
+    input: int
+    weights: tuple[int, ...]  # their places, with the bias last
+
+
 def _positional(function: Function) -> list[tuple[str, Any]]:
     return [(p.name, p.default) for p in inspect.signature(function).parameters.values() if p.kind in _POSITIONAL]
 
@@ -39,6 +55,7 @@ class Rule:
             raise PsgTypeError(f"a rule must be a function, not {type(function).__name__}")
         self.function, self.name = function, name
         self.is_default = self.needs_weight = False  # as in `register_default`
+        self.layer: Layer | None = None
         self.is_built_in = getattr(function, "__module__", "").startswith("psg.")
         self.label = f"the rule {getattr(function, '__qualname__', function)} for {name}"
         self._signature = inspect.signature(function)
@@ -53,7 +70,7 @@ class Rule:
 
     def bind(self, args: Sequence[Any], kwargs: dict[str, Any]) -> tuple[list[Any], dict[str, Any]]:
         """The call with keywords and defaults moved into their positions, and the keywords that have none."""
-        if not kwargs and len(args) == len(self._parameters) == self._capacity and (len(args),) in self._accepted:
+        if not kwargs and len(args) == len(self._parameters) and (len(args),) in self._accepted:
             return list(args), kwargs
         bound, rest = list(args), dict(kwargs)
         for name, default in self._parameters[len(args) :]:
@@ -139,6 +156,10 @@ def name_of(function: Any) -> str:
 RULES: dict[Function, Rule] = {}
 
 
+def rule_of(op: Function) -> Rule:
+    return RULES[describe(torch_internals.operator_of(op)).function]
+
+
 def _reaches_modes(op: Function) -> bool:
     if inspect.isclass(op) or inspect.ismethod(op) or isinstance(op, torch.nn.Module):
         return False
@@ -187,7 +208,7 @@ def register_default(op: Function, *, needs_weight: bool = False) -> Callable[[_
 
     def register(function: _F) -> _F:
         register_vmap(op)(function)
-        rule = RULES[describe(torch_internals.operator_of(op)).function]
+        rule = rule_of(op)
         rule.is_default, rule.needs_weight = True, needs_weight
         return function
 

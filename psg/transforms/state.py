@@ -12,7 +12,7 @@ from torch.utils.hooks import RemovableHandle
 
 from psg._errors import PsgRuntimeError
 from psg.transforms import torch_internals
-from psg.transforms.containers import CONTAINERS, Watch, is_helper, refill, snapshot
+from psg.transforms.containers import CONTAINERS, Watch, is_helper, refill, snapshot, values_of
 from psg.transforms.generators import GENERATORS
 
 _DELETED = object()
@@ -81,17 +81,14 @@ class ModelState:
         self.functions: list[Any] = []
         self._hooked: dict[int, Tensor] = {}
         self._first_hook = RemovableHandle.next_id
-        tables = [table for module in self.modules.values() for table in torch_internals.registered_tensors(module)]
-        for table in filter(None, tables):
-            for _, tensor in table.items():
-                if tensor is not None:
-                    self._track(tensor, eagerly=True)
+        namespaces = list(map(vars, modules.values()))
+        self._track(values_of(filter(None, torch_internals.registered_tables(namespaces))), eagerly=True)
         seen: set[int] = set()
-        helpers = self._walk([vars(module) for module in self.modules.values()], seen, top=True)
+        helpers = self._walk(namespaces, seen, top=True)
         for _ in range(HOPS):
             helpers = self._walk([vars(helper) for helper in helpers if id(vars(helper)) not in seen], seen, top=False)
         self._watch = Watch(self._filled, self._empty)
-        self._versions = {key: torch_internals.version(tensor) for key, tensor in self._tensors.items()}
+        self._versions = dict(zip(self._tensors, torch_internals.versions(self._tensors.values()), strict=True))
         self._autograd = [(p, p.requires_grad, p.grad) for p in self._tensors.values() if isinstance(p, nn.Parameter)]
 
     def _walk(self, containers: list[Any], seen: set[int], *, top: bool) -> list[Any]:
@@ -104,9 +101,7 @@ class ModelState:
             values = list(chain.from_iterable(c.values() if isinstance(c, dict) else c for c in containers))
             kinds = list(map(type, values))
             distinct = set(kinds)
-            for tensor in _of_type(values, kinds, distinct, Tensor):
-                if id(tensor) not in self._tensors:
-                    self._track(tensor, eagerly=top)  # a container may hold thousands
+            self._track(_of_type(values, kinds, distinct, Tensor), eagerly=top)  # a container may hold thousands
             self.generators += _of_type(values, kinds, distinct, GENERATORS)
             self.functions += _of_type(values, kinds, distinct, FunctionType)
             if plain := set(filter(is_helper, distinct)):
@@ -118,13 +113,16 @@ class ModelState:
             containers, top = list(unseen.values()), False
         return list(helpers.values())[:MAX_LENGTH]
 
-    def _track(self, tensor: Tensor, *, eagerly: bool) -> None:
-        if torch_internals.is_batched(tensor):
-            return
-        self._tensors[id(tensor)] = tensor
-        plain = not isinstance(tensor, nn.Parameter) and tensor.layout is torch.strided
-        if eagerly and plain and tensor.numel() <= _SMALL:
-            self._copy(tensor)
+    def _track(self, tensors: Iterable[Any], *, eagerly: bool) -> None:
+        known = self._tensors
+        for tensor in tensors:
+            if type(tensor) is nn.Parameter:
+                known[id(tensor)] = tensor
+            elif tensor is not None and id(tensor) not in known and not torch_internals.is_batched(tensor):
+                known[id(tensor)] = tensor
+                plain = not isinstance(tensor, nn.Parameter) and tensor.layout is torch.strided
+                if eagerly and plain and tensor.numel() <= _SMALL:
+                    self._copy(tensor)
 
     def _copy(self, tensor: Tensor) -> None:
         if id(tensor) not in self._copies:
@@ -201,12 +199,15 @@ class ModelState:
                     yield Change(f"{prefix}{key}", registered, container, key, value)
 
     def _take_writes(self, thorough: bool) -> Iterator[Change]:
-        touched = []
-        for key, tensor in self._tensors.items():
-            bumped = torch_internals.version(tensor) != self._versions[key]
-            if bumped or key in self._written or (thorough and key in self._copies):
-                self._versions[key] = torch_internals.version(tensor)
-                touched.append(tensor)
+        before, now = self._versions, torch_internals.versions(self._tensors.values())
+        if now == list(before.values()) and not (self._written or (thorough and self._copies)):
+            return
+        self._versions = dict(zip(self._tensors, now, strict=True))
+        touched = [
+            tensor
+            for key, tensor in self._tensors.items()
+            if self._versions[key] != before[key] or key in self._written or (thorough and key in self._copies)
+        ]
         self._written.clear()
         # All are read before any is put back, since two may share memory.
         saved = [(tensor, *self._copies[id(tensor)]) for tensor in touched if id(tensor) in self._copies]
@@ -229,7 +230,7 @@ class ModelState:
         """What to put before the container's keys, and whether it holds parameters or buffers."""
         for name, module in self.modules.items():
             prefix = f"{name}." if name else ""
-            registered = any(container is table for table in torch_internals.registered_tensors(module))
+            registered = any(container is table for table in torch_internals.registered_tables([vars(module)]))
             if registered or container is vars(module):
                 return prefix, registered
             for attribute, value in vars(module).items():

@@ -7,7 +7,8 @@ import operator
 import sys
 import traceback
 import types
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from itertools import chain
 from typing import Any, NamedTuple
 
 import torch
@@ -29,6 +30,8 @@ any_autocast_enabled: Callable[[], bool] = torch._C._is_any_autocast_enabled
 autocast_disabled: Callable[[], contextlib.AbstractContextManager[None]] = torch._C._DisableAutocast  # type: ignore[assignment]
 add_each: Callable[..., None] = torch._foreach_add_
 divide_each: Callable[..., None] = torch._foreach_div_
+# Views of a flat tensor, in the shapes of the others.
+split_like: Callable[[Tensor, list[Tensor]], list[Tensor]] = torch._C._nn.unflatten_dense_tensors
 modes_disabled: Callable[[], contextlib.AbstractContextManager[None]] = torch._C.DisableTorchFunction
 
 
@@ -102,9 +105,8 @@ def wrap(tensor: Tensor, level: int, dim: int = 0) -> Tensor:
     return _C._add_batch_dim(tensor, dim, level)  # type: ignore[no-any-return]
 
 
-def unwrap(tensor: Tensor, level: int) -> tuple[Tensor, int | None]:
-    """The physical tensor and its batch axis, which is None if all samples share the tensor."""
-    return _C._unwrap_batched(tensor, level)  # type: ignore[no-any-return]
+# `unwrap(tensor, level)`: the physical tensor and its batch axis, which is None if all samples share the tensor.
+unwrap: Callable[[Tensor, int], tuple[Tensor, int | None]] = _C._unwrap_batched
 
 
 def nesting(tensor: Tensor) -> list[Tensor]:
@@ -184,6 +186,11 @@ def function_of(node: Any) -> Any:
     return getattr(node, "_forward_cls", None)
 
 
+def bare_apply(function: type[torch.autograd.Function]) -> Callable[..., Any]:
+    """`function.apply` without its part in Python, which only function transforms need."""
+    return super(torch.autograd.Function, function).apply  # type: ignore[misc, no-any-return]
+
+
 def requires_grad(tensor: Tensor) -> bool:
     """The truth, where a vmapped tensor always says False."""
     while is_batched(tensor):
@@ -199,12 +206,15 @@ def version(tensor: Tensor) -> int:
         return 0
 
 
-def writes_to(tensors: Collection[Tensor]) -> int:
-    """The sum of their versions."""
+def versions(tensors: Collection[Tensor]) -> list[int]:
     try:
-        return sum(map(_VERSION, tensors))
+        return list(map(_VERSION, tensors))
     except RuntimeError:
-        return sum(map(version, tensors))
+        return list(map(version, tensors))
+
+
+def writes_to(tensors: Collection[Tensor]) -> int:
+    return sum(versions(tensors))
 
 
 def forget_history(tensor: Tensor) -> None:
@@ -290,29 +300,16 @@ def is_selective_checkpointing(context: object) -> bool:
     return isinstance(context, checkpoint._CachingTorchDispatchMode)
 
 
-def registered_tensors(module: torch.nn.Module) -> tuple[Any, Any]:
-    """The tables in which a module keeps its own parameters and its own buffers."""
-    return module._parameters, module._buffers
+def registered_tables(namespaces: Iterable[dict[str, Any]]) -> Iterator[Any]:
+    """From modules' `vars`: the tables in which each keeps its own parameters and its own buffers."""
+    return chain.from_iterable(map(operator.itemgetter("_parameters", "_buffers"), namespaces))
 
 
 def named_parts(model: torch.nn.Module) -> tuple[dict[str, torch.nn.Module], dict[str, Tensor]]:
     """`named_modules()` and `named_parameters()` from one walk, which is quicker than either."""
-    modules: dict[str, torch.nn.Module] = {}
+    modules: dict[str, torch.nn.Module] = {"": model}
     parameters: dict[str, Tensor] = {}
-    seen: set[int] = set()
-    pending = [("", model)]
-    while pending:
-        name, module = pending.pop()
-        if module is None or id(module) in seen:
-            continue
-        seen.add(id(module))
-        modules[name], prefix = module, f"{name}." if name else ""
-        for key, parameter in module._parameters.items():
-            if parameter is not None and id(parameter) not in seen:
-                seen.add(id(parameter))
-                parameters[prefix + key] = parameter
-        if module._modules:
-            pending += reversed([(prefix + key, child) for key, child in module._modules.items()])  # type: ignore[misc]
+    _gather_parts(model, "", modules, parameters, {id(model), id(None)})
     walkers = ("named_modules", "named_parameters", "_named_members")
     kinds = set(map(type, modules.values()))
     if any(
@@ -320,6 +317,21 @@ def named_parts(model: torch.nn.Module) -> tuple[dict[str, torch.nn.Module], dic
     ) or not vars(model).keys().isdisjoint(walkers):
         return dict(model.named_modules()), dict(model.named_parameters())
     return modules, parameters
+
+
+def _gather_parts(
+    module: Any, prefix: str, modules: dict[str, Any], parameters: dict[str, Any], seen: set[int]
+) -> None:
+    for key, parameter in module._parameters.items():
+        if id(parameter) not in seen:
+            seen.add(id(parameter))
+            parameters[prefix + key] = parameter
+    for key, child in module._modules.items():
+        if id(child) not in seen:
+            seen.add(id(child))
+            modules[name := prefix + key] = child
+            if child._parameters or child._modules:
+                _gather_parts(child, name + ".", modules, parameters, seen)
 
 
 def compiler_loaded() -> bool:

@@ -14,11 +14,11 @@ MODE_SHY: dict[type[nn.Module], Callable[..., bool]] = {}
 
 
 @contextlib.contextmanager
-def modes_kept_out(modules: Collection[nn.Module]) -> Iterator[None]:
+def modes_kept_out(modules: Collection[nn.Module], kinds: Collection[type]) -> Iterator[None]:
     with contextlib.ExitStack() as stack:
-        for kind, condition in MODE_SHY.items():
-            for module in modules:
-                if isinstance(module, kind):
+        for shy, condition in MODE_SHY.items():
+            for module in modules if any(issubclass(kind, shy) for kind in kinds) else ():
+                if isinstance(module, shy):
                     _hook(module, condition, stack)
         yield
 

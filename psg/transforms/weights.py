@@ -1,5 +1,6 @@
 """A parameter's per-sample stand-in, and how a rule hands over its gradient as a factor."""
 
+import functools
 import weakref
 from collections.abc import Callable, Collection, Container, Iterable, Mapping, Sequence, ValuesView
 from typing import Any
@@ -9,8 +10,10 @@ from torch import Tensor
 
 from psg._errors import PsgTypeError, PsgValueError
 from psg.transforms import torch_internals
+from psg.transforms.taps import lasting, tap
 
 _OWNER = "_psg_owner"
+_SEQUENCES = (list, tuple)
 # Takes a parameter's name, a factor and the name of the op. It may hand the factor back, materialised, for autograd.
 Deliver = Callable[[str, Any, str], Tensor | None]
 
@@ -67,26 +70,23 @@ class StandIns:
         self.volatile: set[int] = set()  # their owners'
         self._batch_size, self._deliver = batch_size, deliver
         self._leaves: dict[int, Tensor] = {}
-        # Made in one tight loop, they cost a fraction of what they would between a model's ops.
-        self._ready = {id(parameter): self._make(parameter) for parameter in parameters.values()}
-
-    def _make(self, parameter: Tensor) -> tuple[Tensor, Owner]:
-        value, name = parameter.detach(), self.names[id(parameter)]
-        owner = Owner(name, value, None if name in self._plain else self._deliver, 0, self.volatile)
-        return stand_in(value.expand(self._batch_size, *value.shape).requires_grad_(), owner), owner
 
     def leaf(self, parameter: Tensor) -> Tensor:
         leaf = self._leaves.get(id(parameter))
         if leaf is None:
-            ready = self._ready.pop(id(parameter), None)
             with torch_internals.modes_disabled():
-                # The forward pass may have given the parameter other memory.
-                if ready is None or not parameter.is_set_to(ready[1].value):
-                    with torch_internals.layers_lifted(1):
-                        ready = self._make(parameter)
-            leaf, owner = ready
-            self._leaves[id(parameter)] = leaf
-            self.made.append((owner.name, leaf))
+                if torch_internals.current_level() is None:
+                    return self._make(parameter)
+                with torch_internals.layers_lifted(1):
+                    return self._make(parameter)
+        return leaf
+
+    def _make(self, parameter: Tensor) -> Tensor:
+        value, name = parameter.detach(), self.names[id(parameter)]
+        owner = Owner(name, value, None if name in self._plain else self._deliver, 0, self.volatile)
+        leaf = stand_in(value.expand(self._batch_size, *value.shape).requires_grad_(), owner)
+        self._leaves[id(parameter)] = leaf
+        self.made.append((name, leaf))
         return leaf
 
     def physical(self, weight: Tensor) -> Tensor:
@@ -110,12 +110,17 @@ class StandIns:
         """The parameters behind the vmapped stand-ins among these."""
         return [owner.name for tensor in tensors if (owner := owner_behind(tensor))]
 
-    def any_in(self, values: Any) -> bool:
-        """Whether autograd is on, and there is a weight among a call's arguments."""
-        for value in values:
-            if id(value) in self.weights or (type(value) in (list, tuple) and self.any_in(value)):
-                return torch.is_grad_enabled()
+    def are_among(self, values: Any) -> bool:
+        """Whether there is a weight among a call's arguments."""
+        weights = self.weights
+        for value in values:  # noqa: SIM110 (a generator takes twice as long, for every op)
+            if id(value) in weights or (type(value) in _SEQUENCES and self.are_among(value)):
+                return True
         return False
+
+    def any_in(self, values: Any) -> bool:
+        """That, and whether autograd is on."""
+        return self.are_among(values) and torch.is_grad_enabled()
 
     def forget(self, parameter: Tensor) -> None:
         self._leaves.pop(id(parameter), None)
@@ -180,52 +185,29 @@ def attach_factors(
             raise PsgValueError("attach_factors got a weight for which shared_weight gives None; pass None for it")
     if not any(targets):
         return output
-    # Only `output` and the weights are inputs in autograd's eyes: the weights keep this node on the backward path.
-    return _tap((factors, saved, targets), output, *weights)
+    names = [target and target[0].name for target in targets]
+    return tap((functools.partial(_deliver, factors, targets), saved, names), output, *weights)
 
 
-def tapped_by(node: Any) -> list[str]:
-    """The parameters for which a node of the graph yields factors."""
-    return [target[0].name for target in node.targets if target] if torch_internals.function_of(node) is _Tap else []
-
-
-class _Tap(torch.autograd.Function):
-    """The identity. Its backward delivers factors at once, so that a sink can free them as it goes."""
-
-    @staticmethod
-    def forward(ctx: Any, plan: Any, output: Tensor, *weights: Tensor | None) -> Tensor:
-        ctx.factors, saved, ctx.targets = plan
-        ctx.is_derivative = True
-        ctx.save_for_backward(*saved)
-        ctx.set_materialize_grads(False)
-        # Autograd forbids in-place ops on an input that is returned as it is, but not on an alias.
-        return output.detach()
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor | None) -> tuple[Tensor | None, ...]:  # type: ignore[override]
-        targets = ctx.targets
-        dense: list[Tensor | None] = [None] * len(targets)
-        if grad is not None:
-            saved, (owner, rule, _) = ctx.saved_tensors, next(filter(None, targets))
-            operands = grad, *saved
-            if volatile := owner.volatile:
-                operands = tuple(
-                    t.clone() if t is not None and torch_internals.address(t) in volatile else t for t in operands
-                )
-            factors = ctx.factors(*operands)
-            if not isinstance(factors, (tuple, list)) or len(factors) != len(targets):
-                raise PsgValueError(f"the rule for {rule} must yield a tuple of {len(targets)}, one for each weight")
-            for place, (target, factor) in enumerate(zip(targets, factors, strict=True)):
-                if target is None or factor is None:
-                    continue
-                owner, rule, shape = target
-                if (found := getattr(factor, "shape", None)) != shape:
-                    raise PsgValueError(
-                        f"the rule for {rule} yielded a factor of shape {found and list(found)} for {owner.name}, "
-                        f"whose per-sample gradient has shape {list(shape)}"
-                    )
-                dense[place] = owner.deliver(owner.name, factor, rule)
-        return (None, grad, *dense)
-
-
-_tap: Callable[..., Tensor] = _Tap.apply
+def _deliver(
+    factors: Callable[..., Sequence[Any]], targets: list[_Target | None], operands: Sequence[Any] | None
+) -> list[Tensor | None]:
+    """It delivers at once, so that a sink can free factors as it goes."""
+    dense: list[Tensor | None] = [None] * len(targets)
+    if operands is None:
+        return dense
+    owner, rule, _ = next(filter(None, targets))
+    found = factors(*(lasting(operands, owner.volatile) if owner.volatile else operands))
+    if not isinstance(found, (tuple, list)) or len(found) != len(targets):
+        raise PsgValueError(f"the rule for {rule} must yield a tuple of {len(targets)}, one for each weight")
+    for place, (target, factor) in enumerate(zip(targets, found, strict=True)):
+        if target is None or factor is None:
+            continue
+        owner, rule, shape = target
+        if (given := getattr(factor, "shape", None)) != shape:
+            raise PsgValueError(
+                f"the rule for {rule} yielded a factor of shape {given and list(given)} for {owner.name}, "
+                f"whose per-sample gradient has shape {list(shape)}"
+            )
+        dense[place] = owner.deliver(owner.name, factor, rule)  # type: ignore[misc]
+    return dense

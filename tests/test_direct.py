@@ -1,0 +1,117 @@
+"""The short way through a model's pass: layers without stand-ins, and like layers reduced as one."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from torch import nn
+
+import psg
+from psg.transforms.weights import StandIns
+from tests.layers import LAYERS, build
+from tests.oracle import Net, check, loop, probed
+from tests.reductions.harness import check_all, loop_allowed, matrix
+
+pytestmark = pytest.mark.filterwarnings("ignore:Using padding='same'")
+
+
+class Transposed(nn.Linear):
+    def forward(self, x):
+        return torch.addmm(self.bias, x.reshape(-1, 4), self.weight).view(x.shape)
+
+
+# Each maps [1, 4, 4] to the same shape.
+KINDS = {
+    "linear": lambda: nn.Linear(4, 4),
+    "no bias": lambda: nn.Linear(4, 4, bias=False),
+    "addmm": lambda: Transposed(4, 4),
+    "conv": lambda: nn.Conv1d(4, 4, 3, padding=1),
+    "dilated": lambda: nn.Conv1d(4, 4, 3, padding=2, dilation=2),
+    "grouped": lambda: nn.Conv1d(4, 4, 3, padding=1, groups=2),
+    "transposed": lambda: nn.ConvTranspose1d(4, 4, 3, padding=1),
+    "no rows": lambda: nn.Conv2d(1, 1, 3, padding=1),
+    "layer": lambda: nn.LayerNorm(4),
+    "plane": lambda: nn.LayerNorm((4, 4)),
+    "rms": lambda: nn.RMSNorm(4, eps=1e-3),
+    "other eps": lambda: nn.RMSNorm(4, eps=1.0),
+    "group": lambda: nn.GroupNorm(2, 4),
+    "one group": lambda: nn.GroupNorm(1, 4),
+}
+
+
+def check_everything(model, batch):
+    grads = loop(model, batch, probed)
+    check(model, batch, probed)
+    check_all(model, batch, probed, grads)
+    torch.testing.assert_close(psg.grad_norms(model, batch, probed), matrix(grads).norm(dim=1))
+
+
+@pytest.mark.parametrize("name", LAYERS)
+def test_each_rule_by_the_long_way(name, long_way):
+    check(*build(name, torch.float64), probed, "rule")
+
+
+@settings(max_examples=60, deadline=None, derandomize=True, database=None)
+@given(
+    layers=st.lists(st.tuples(st.sampled_from(list(KINDS)), st.integers(1, 3)), min_size=1, max_size=4),
+    frozen=st.sets(st.integers(0, 12), max_size=4),
+    reused=st.lists(st.integers(0, 2), max_size=2),
+)
+def test_stacks_of_like_layers(layers, frozen, reused):
+    torch.manual_seed(0)
+    modules = [KINDS[kind]() for kind, count in layers for _ in range(count)]
+    modules += [modules[place % len(modules)] for place in reused]
+    model = nn.Sequential(*(nn.Sequential(module, nn.Tanh()) for module in modules), nn.Linear(4, 3)).double()
+    for place, parameter in enumerate(list(model.parameters())[:-1]):
+        nn.init.normal_(parameter, std=0.5).requires_grad_(place not in frozen)
+    check_everything(model, (torch.randn(3, 4, 4, dtype=torch.float64),))
+
+
+@pytest.mark.parametrize("size", [4, 300])
+@pytest.mark.parametrize("order", ["ld", "dl", "ldl", "dld", "lt", "tl", "lu", "ul"])
+def test_a_parameter_is_complete_only_after_all_its_uses(order, size):
+    uses = {
+        "l": lambda self, x: self.layer(x),
+        "d": lambda self, x: x * self.layer.weight.cos()[0],
+        "t": lambda self, x: x @ self.layer.weight,
+        "u": lambda self, x: (self.layer(x), x)[1],  # whose result is dropped
+    }
+
+    def forward(self, x):
+        for use in order:
+            x = uses[use](self, x).tanh()
+        return x
+
+    check_everything(Net(forward, layer=nn.Linear(size, size)).double(), (torch.randn(3, 2, size).double(),))
+
+
+@pytest.mark.parametrize("name", KINDS)
+def test_a_usual_layer_needs_no_stand_in(name, monkeypatch):
+    monkeypatch.setattr(StandIns, "_make", None)
+    check(KINDS[name]().double(), (torch.randn(3, 4, 4).double(),), probed, "rule")
+
+
+def test_an_input_that_is_overwritten_raises_as_in_the_loop():
+    def forward(self, x):
+        y = self.layer(x := x * 2)
+        x.zero_()
+        return y
+
+    with loop_allowed(), pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        psg.clipped_grads(Net(forward, layer=nn.Linear(4, 4)), (torch.randn(3, 4),), probed, max_grad_norm=1.0)
+
+
+def test_an_option_that_differs_between_samples():
+    def forward(self, x, step):
+        return F.conv1d(x, self.layer.weight, self.layer.bias, padding="same", dilation=(step[0],))
+
+    model = Net(forward, layer=nn.Conv1d(4, 4, 3)).double()
+    with loop_allowed():
+        check(model, (torch.randn(3, 4, 6).double(), torch.tensor([1, 2, 1])), probed)
+
+
+@pytest.mark.parametrize(("rate", "training"), [(0.0, True), (0, False), (0.5, False), (1.0, False)])
+def test_idle_dropout_returns_its_input(rate, training):
+    x = torch.randn(3, requires_grad=True)
+    assert F.dropout(x, rate, training) is x
