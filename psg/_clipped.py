@@ -16,6 +16,7 @@ from psg.factors._backend import Backend
 from psg.transforms import torch_internals
 from psg.transforms.job import Job
 from psg.transforms.signals import Stop
+from psg_kernels import _capture
 from psg_kernels._blocks import wide
 
 _Totals = dict[tuple[str, ...], Tensor]  # flat, for each part's names
@@ -88,6 +89,8 @@ class _Clipper(Measurer):
         self._pass_squares = [self.zeros(len(rows), 1)]
 
     def measure_first(self) -> bool:
+        if _capture.is_capturing(self.job.device):  # the two rounds are compared on the host
+            return False
         self.eager, self._measuring = True, not self._clipping.per_layer
         return self._measuring
 

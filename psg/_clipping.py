@@ -13,6 +13,7 @@ from torch import Tensor
 from psg import _call
 from psg._errors import PsgTypeError, PsgValueError
 from psg.transforms.job import Job
+from psg_kernels import _capture
 from psg_kernels._blocks import wide
 
 _STYLES = ("flat", "per_layer", "automatic")
@@ -43,12 +44,15 @@ class Clipping:
     def weights(self, squares: Tensor, names: tuple[str, ...], dtype: torch.dtype) -> Tensor:
         """From squared norms [B, 1], or under "per_layer" [B, len(names)]. Zero where `dtype` has no finite norm."""
         norms = squares.sqrt()
-        if self._bounds is None:
-            bounds = _on_device((self._bound,), norms.dtype, norms.device)
-        else:
-            bounds = _on_device(tuple(self._bounds[name] for name in names), norms.dtype, norms.device)
+        bounds = self._bound if self._bounds is None else _row(tuple(map(self._bounds.get, names)), norms)
         weights = bounds / (norms + _STABILITY) if self._automatic else (bounds / norms).clamp_(max=1)
         return torch.where(norms <= torch.finfo(dtype).max, weights, 0)
+
+
+def _row(bounds: tuple[Any, ...], like: Tensor) -> Tensor:
+    if _capture.is_capturing(like.device):  # a graph may outlive the cache
+        return torch.cat([like.new_full((1,), bound) for bound in bounds])
+    return _on_device(bounds, like.dtype, like.device)
 
 
 @functools.lru_cache(maxsize=1024)

@@ -11,6 +11,8 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
+from psg_kernels import _capture
+
 _CGROUP_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
 _HUGE_PAGE = 1 << 21
 _MADV_HUGEPAGE: int | None = getattr(mmap, "MADV_HUGEPAGE", None)  # Linux only
@@ -34,6 +36,8 @@ def _libc() -> ctypes.CDLL:
 
 def available_bytes(device: torch.device) -> int | None:
     """An upper bound on what can be allocated now, or None where the system does not tell."""
+    if _capture.is_capturing(device):
+        return None
     if device.type == "cuda":
         cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
         return torch.cuda.mem_get_info(device)[0] + cached

@@ -6,7 +6,7 @@ The gradient that is measured is bit for bit the one that is scaled and added, s
 import torch
 from torch import Tensor
 
-from psg_kernels import conv, dense, linear
+from psg_kernels import _capture, conv, dense, linear
 from psg_kernels._blocks import blocks, wide
 from psg_kernels._precision import full_precision
 from psg_kernels.product import Window, sizes
@@ -35,7 +35,7 @@ def reduce(
     shape = (p * window.groups, d)
     # The blocks do not depend on the weights, since a matmul may round differently in another batch.
     parts = list(blocks(g, shape[0] * d))
-    if few and not (g.is_cuda and torch.cuda.is_current_stream_capturing()):
+    if few and not _capture.is_capturing(g.device):
         parts = [slice(b, b + 1) for b in weights.nonzero().flatten().tolist()]
     for part in parts:
         tile = g.new_empty(len(weights[part]), *shape, dtype=wide(g.dtype))

@@ -16,6 +16,7 @@ from torch import Tensor
 
 from psg._errors import PsgRuntimeError, PsgValueError, is_out_of_memory, summary
 from psg.factors import _trial
+from psg_kernels import _capture
 
 _NAMES = ("auto", "triton", "torch")
 _TRITON_DTYPES = (torch.float32, torch.bfloat16, torch.float16, torch.int32, torch.int64)
@@ -130,7 +131,7 @@ class Backend:
 
     def may_have_any(self, mask: Tensor) -> bool:
         """Whether work for the samples in `mask` must be started. Triton's kernels look at a mask on the device."""
-        return self.name != "torch" or _is_capturing(mask) or bool(mask.cpu().numpy().any())
+        return self.name != "torch" or _capture.is_capturing(mask.device) or bool(mask.cpu().numpy().any())
 
     def _use_triton(
         self,
@@ -149,7 +150,7 @@ class Backend:
         key = (kernel, _trial.shape_class(first.device, inputs, kernel.layouts(outputs), options))
         verdict = _verdicts.get(key)
         if verdict is None or (timed and verdict.correct and verdict.faster is None):
-            if not outputs[0].numel() or _is_capturing(first):
+            if not outputs[0].numel() or _capture.is_capturing(first.device):  # a trial waits for the device
                 return False
             with _trial_lock:
                 verdict = _verdicts[key] = _judge(kernel, inputs, outputs, options, first.device, timed)
@@ -192,11 +193,6 @@ def _judge(
 class _Verdict:
     correct: bool
     faster: bool | None  # None until it is timed
-
-
-def _is_capturing(tensor: Tensor) -> bool:
-    """A trial waits for the device, which the capture of a CUDA graph forbids."""
-    return tensor.is_cuda and torch.cuda.is_current_stream_capturing()
 
 
 _verdicts: dict[tuple[Any, ...], _Verdict] = {}
