@@ -1,11 +1,12 @@
-# Every target sets up what it needs in .venv. All that it takes is Python 3.11 or later.
+# Every target but gpu-report sets up what it needs in .venv. All that it takes is Python 3.11 or later.
 PYTHON ?= python3
 VENV ?= .venv
 BIN = $(VENV)/bin
 # Keeps freed memory in the process. Otherwise page faults, not the contenders, decide the timings on a CPU.
 ALLOCATOR ?= glibc.malloc.mmap_max=0:glibc.malloc.trim_threshold=20000000000
+REPORT ?= runs/gpu-report
 
-.PHONY: demo digits fashion-mnist test sweep-ops sweep-models lint bench bench-cases selftest
+.PHONY: demo digits fashion-mnist test sweep-ops sweep-models lint bench bench-cases gpu-report selftest
 
 demo: $(VENV)/.demo
 	$(BIN)/python examples/demo.py
@@ -35,6 +36,11 @@ bench: $(VENV)/.dev
 
 bench-cases: $(VENV)/.dev
 	GLIBC_TUNABLES=$(ALLOCATOR) $(BIN)/python -m tests.cases.speed $(ARGS)
+
+# Installs nothing: it takes $(PYTHON) as it is. Each call stops within 9 minutes, and the next goes on from there.
+gpu-report:
+	PYTHONPATH="$(CURDIR):$(CURDIR)/kernels$${PYTHONPATH:+:$$PYTHONPATH}" \
+		$(PYTHON) -m bench.gpu_report --out "$(REPORT)" $(if $(PART),--parts "$(PART)") $(ARGS)
 
 selftest: $(VENV)/.triton
 	$(BIN)/python -m psg selftest

@@ -1,1 +1,1 @@
-"""Benchmarks of psg against a plain training step and against its peers. Run them with `pytest bench`."""
+"""Benchmarks of psg against a plain training step and against its peers: `python -m bench`, or `pytest bench`."""

@@ -1,20 +1,20 @@
 """The options, fixtures and terminal summary of `pytest bench`."""
 
-from pathlib import Path
+import contextlib
+from collections.abc import Iterator
 
 import pytest
-import torch
 
-from bench.checking import Failure
-from bench.config import Config, ConfigError, load_config
-from bench.contenders import JOBS, PER_SAMPLE
-from bench.memory import Memory, can_measure, measure_memory
-from bench.report import Record, markdown
+from bench.config import FOLDER, ConfigError, load_config
+from bench.measuring import Referee
+from bench.names import DTYPES, JOBS, PER_SAMPLE, PSG
+from bench.report.tables import markdown
+from bench.results import Record
+from bench.selection import Task, select, tasks
 
-DEFAULT_CONFIG = Path(__file__).parents[1] / "configs" / "bench-cpu.toml"
+DEFAULT_CONFIG = FOLDER / "bench-cpu.toml"
 
-_CONFIG = pytest.StashKey[Config]()
-_NAMES = pytest.StashKey[list[str]]()
+_TASKS = pytest.StashKey[dict[str, Task]]()
 _RECORDS = pytest.StashKey[list[Record]]()
 
 
@@ -22,32 +22,32 @@ def pytest_addoption(parser: pytest.Parser) -> None:
     group = parser.getgroup("psg benchmarks")
     group.addoption("--config", default=DEFAULT_CONFIG, help="the workloads' TOML file (configs/bench-cpu.toml)")
     group.addoption("--workloads", metavar="A,B", help="the workloads to run (all of the config's)")
-    group.addoption("--job", default=PER_SAMPLE, choices=list(JOBS), help=f"the function to measure ({PER_SAMPLE})")
-    group.addoption("--skip-memory", action="store_true", help="measure only time")
+    group.addoption("--job", default=PER_SAMPLE, choices=JOBS, help=f"the function to measure ({PER_SAMPLE})")
+    group.addoption("--dtype", choices=DTYPES, help="the precision (the config's first)")
+    group.addoption("--contenders", metavar="A,B", help="the contenders (the config's)")
+    group.addoption("--skip-memory", action="store_true", help="measure only time, and not psg's memory")
 
 
 def pytest_configure(config: pytest.Config) -> None:
     try:
-        bench_config = load_config(config.getoption("--config", DEFAULT_CONFIG))
-        chosen = config.getoption("--workloads", None)
-        names = [name.strip() for name in chosen.split(",")] if chosen else list(bench_config.workloads)
-        for name in names:
-            bench_config.workload(name)
+        loaded = load_config(config.getoption("--config", DEFAULT_CONFIG))
+        chosen = select(
+            loaded,
+            workloads=config.getoption("--workloads", None) or None,
+            jobs=config.getoption("--job", PER_SAMPLE),
+            dtypes=config.getoption("--dtype", None) or loaded.dtypes[0],
+            contenders=config.getoption("--contenders", None),
+            memory="none" if config.getoption("--skip-memory", False) else PSG,
+        )
+        config.stash[_TASKS] = {task.workload: task for task in tasks(chosen)}
     except ConfigError as error:
         raise pytest.UsageError(str(error)) from error
-    if bench_config.device == "cuda":
-        if not torch.cuda.is_available():
-            raise pytest.UsageError(f'{bench_config.path}: device is "cuda", but torch finds no CUDA device')
-        # Convolutions default to TF32, whose rounding would fail the check against the loop.
-        torch.backends.cudnn.allow_tf32 = False
-    config.stash[_CONFIG] = bench_config
-    config.stash[_NAMES] = list(dict.fromkeys(names))
     config.stash[_RECORDS] = []
 
 
 def pytest_generate_tests(metafunc: pytest.Metafunc) -> None:
     if "workload_name" in metafunc.fixturenames:
-        metafunc.parametrize("workload_name", metafunc.config.stash[_NAMES])
+        metafunc.parametrize("workload_name", list(metafunc.config.stash[_TASKS]))
 
 
 def pytest_collection_modifyitems(config: pytest.Config, items: list[pytest.Item]) -> None:
@@ -61,9 +61,9 @@ def pytest_terminal_summary(terminalreporter: pytest.TerminalReporter, config: p
         terminalreporter.write_line(markdown(records))
 
 
-@pytest.fixture(scope="session")
-def bench_config(pytestconfig: pytest.Config) -> Config:
-    return pytestconfig.stash[_CONFIG]
+@pytest.fixture
+def task(pytestconfig: pytest.Config, workload_name: str) -> Task:
+    return pytestconfig.stash[_TASKS][workload_name]
 
 
 @pytest.fixture(scope="session")
@@ -73,10 +73,6 @@ def records(pytestconfig: pytest.Config) -> list[Record]:
 
 
 @pytest.fixture(scope="session")
-def memory(request: pytest.FixtureRequest, bench_config: Config) -> dict[str, Memory | Failure]:
-    """Peak memory of every selected workload, measured in one go so that the libraries are imported once."""
-    if request.config.getoption("--skip-memory", False) or not can_measure(bench_config):
-        return {}
-    selected = [item.callspec.params for item in request.session.items if hasattr(item, "callspec")]
-    names = [params["workload_name"] for params in selected if "workload_name" in params]
-    return measure_memory(names, bench_config, request.config.getoption("--job", PER_SAMPLE))
+def referee() -> Iterator[Referee]:
+    with contextlib.closing(Referee()) as referee:
+        yield referee

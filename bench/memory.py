@@ -1,123 +1,115 @@
-"""Peak memory of a plain step and of psg, over what the model, the batch and the libraries already hold.
+"""A step's peak memory, over what the model, the batch, the optimiser's state and the libraries already hold.
 
 On a CPU this is the high-water mark of the resident set, which needs Linux and a fresh process for each figure.
 """
 
+import contextlib
 import ctypes
 import gc
-import json
 import multiprocessing
 import os
 import platform
 import re
-import subprocess
-import sys
-from collections.abc import Callable
-from concurrent.futures import ProcessPoolExecutor
-from dataclasses import asdict, dataclass, replace
+import warnings
+from dataclasses import replace
 from importlib import import_module
+from multiprocessing.connection import Connection
 from pathlib import Path
 
 import torch
 
-from bench.checking import Failure
-from bench.config import Config, load_config
-from bench.contenders import JOBS, PER_SAMPLE, PSG, Step, plain_step
-from bench.workloads import Workload, build
+from bench.child import cause_of_death
+from bench.contenders import Contender
+from bench.errors import Failed, Failure
+from bench.names import DP_STEP
+from bench.selection import Task
+from bench.workloads import Step, Workload, build
 
-_LIBRARIES = {
-    "resnet": "torchvision.models",
-    "vit": "timm.models",
-    "gpt2": "transformers.models.gpt2.modeling_gpt2",
-    "bert": "transformers.models.bert.modeling_bert",
-}
+HAS_GLIBC = platform.libc_ver()[0] == "glibc"
 
 
-@dataclass(frozen=True)
-class Memory:
-    plain_peak_bytes: int
-    psg_peak_bytes: int
-    result_bytes: int  # of all per-sample gradients, whatever the job
-
-    @property
-    def excess_over_result(self) -> float:
-        """What psg takes beyond a plain step, in units of its result."""
-        return (self.psg_peak_bytes - self.plain_peak_bytes) / self.result_bytes
+def can_measure(device: str) -> bool:
+    return device == "cuda" or HAS_GLIBC
 
 
-def can_measure(config: Config) -> bool:
-    return config.device == "cuda" or platform.libc_ver()[0] == "glibc"
-
-
-def measure_memory(names: list[str], config: Config, job: str = PER_SAMPLE) -> dict[str, Memory | Failure]:
-    """Measure these workloads. One that raises, or whose process is killed, does not stop the others."""
-    if config.device == "cuda":
-        return {name: _measure_both(name, config, job, _measure) for name in names}
-
+def untuned_environment() -> dict[str, str]:
+    """For the process of `Forks`."""
     # Timing may tune the allocator to keep what it frees, which would hide a step inside the baseline. The fixed
     # threshold stops glibc from doing so by itself: every tensor of some size goes back to the system when freed.
     env = {key: value for key, value in os.environ.items() if not key.startswith(("GLIBC_TUNABLES", "MALLOC_"))}
-    env["MALLOC_MMAP_THRESHOLD_"] = str(64 * 1024)
-    command = [sys.executable, "-m", "bench.memory", str(config.path.resolve()), job, *names]
-    child = subprocess.run(command, env=env, cwd=Path(__file__).parents[1], capture_output=True, text=True)
-    if child.returncode:
-        raise RuntimeError(f"measuring memory failed with exit status {child.returncode}:\n{child.stderr}")
-    results = json.loads(child.stdout.splitlines()[-1])
-    return {name: Failure(**fields) if "status" in fields else Memory(**fields) for name, fields in results.items()}
+    return env | {"MALLOC_MMAP_THRESHOLD_": str(64 * 1024)}
+
+
+def return_free_memory(device: torch.device) -> None:
+    gc.collect()
+    if device.type == "cuda":
+        torch.cuda.empty_cache()
+    elif HAS_GLIBC:
+        ctypes.CDLL(None).malloc_trim(0)
 
 
 def peak_bytes(step: Step, device: torch.device) -> int:
     """How far one call raises this process's memory on the device."""
-    gc.collect()
+    # Free pages that stayed resident could be reused without showing.
+    return_free_memory(device)
     if device.type == "cuda":
         torch.cuda.reset_peak_memory_stats(device)
         baseline = torch.cuda.memory_allocated(device)
         step()
         return torch.cuda.max_memory_allocated(device) - baseline
 
-    # Free pages that stayed resident could be reused without showing.
-    ctypes.CDLL(None).malloc_trim(0)
     # 5 resets the high-water mark: see proc_pid_clear_refs(5).
     Path("/proc/self/clear_refs").write_text("5")
     baseline = _status_bytes("VmRSS")
     step()
-    return _status_bytes("VmHWM") - baseline
+    return max(0, _status_bytes("VmHWM") - baseline)
 
 
 def _status_bytes(field: str) -> int:
     return 1024 * int(re.findall(rf"{field}:\s*(\d+) kB", Path("/proc/self/status").read_text())[0])
 
 
-def _measure(name: str, config: Config, prepare: Callable[[Workload], Step]) -> tuple[int, int]:
-    workload = build(name, config)
-    # A first call loads code and starts threads, which belong to the baseline. It is small, so that a buffer that is
-    # kept between calls cannot hide there too.
-    prepare(replace(workload, batch=workload.samples(0, 2)))()
-    return peak_bytes(prepare(workload), workload.device), workload.result_bytes
+class Forks:
+    """It lives in a `Child`, and only imports and builds. So each fork of it is fresh, but starts at once."""
 
+    def __init__(self) -> None:
+        self._threads = torch.get_num_threads()
+        torch.set_num_threads(1)  # OpenMP hangs in the fork of a process that has used it
+        self._workload: Workload | None = None
+        warnings.simplefilter("ignore")  # the timed run has shown them
+        for library in ("torch._dynamo", "opacus"):  # each fork would take seconds to import these
+            with contextlib.suppress(ImportError):
+                import_module(library)
 
-def _measure_in_fork(name: str, config: Config, prepare: Callable[[Workload], Step]) -> tuple[int, int]:
-    with ProcessPoolExecutor(1, multiprocessing.get_context("fork")) as pool:
-        return pool.submit(_measure, name, config, prepare).result()
+    def peak(self, task: Task, contender: Contender) -> int:
+        if self._workload is None or self._workload.name != task.workload:
+            self._workload = None
+            self._workload = build(task.workload, task.config)
+        gc.freeze()  # or each fork's collections would walk, and so copy, all of the libraries' objects
+        context = multiprocessing.get_context("fork")
+        ours, theirs = context.Pipe()
+        fork = context.Process(target=self._measure, args=(self._workload, task, contender, theirs))
+        fork.start()
+        gc.unfreeze()
+        fork.join()
+        with ours, theirs:
+            answer = ours.recv() if ours.poll() else cause_of_death(fork.exitcode or 0)
+        if isinstance(answer, Failure):
+            raise Failed(answer)
+        return answer
 
+    def recover(self) -> bool:
+        return True
 
-def _measure_both(name: str, config: Config, job: str, measure: Callable[..., tuple[int, int]]) -> Memory | Failure:
-    try:
-        plain_peak, _ = measure(name, config, plain_step)
-        psg_peak, result = measure(name, config, JOBS[job][PSG])
-    except Exception as error:
-        return Failure.of(error)
-    return Memory(plain_peak, psg_peak, result)
-
-
-def main(config_path: str, job: str, *names: str) -> None:
-    """Print the figures as JSON. This process only imports, so each fork of it is fresh but starts at once."""
-    config = load_config(config_path)
-    for name in names:
-        import_module(_LIBRARIES.get(config.workload(name).model, "torch"))
-    figures = {name: _measure_both(name, config, job, _measure_in_fork) for name in names}
-    print(json.dumps({name: asdict(memory) for name, memory in figures.items()}))
-
-
-if __name__ == "__main__":
-    main(*sys.argv[1:])
+    def _measure(self, workload: Workload, task: Task, contender: Contender, connection: Connection) -> None:
+        torch.set_num_threads(self._threads)
+        prepare, workload = contender.jobs[task.job], workload.in_dtype(task.dtype)
+        try:
+            step = prepare(workload)
+            # A first call loads code and starts threads, which belong to the baseline. It is small, so that a buffer
+            # that is kept between calls cannot hide there too. A compiler and an optimiser need the call itself.
+            small = replace(workload, batch=workload.samples(0, 2))
+            (step if contender.compiles or task.job == DP_STEP else prepare(small))()
+            connection.send(peak_bytes(step, workload.device))
+        except Exception as error:
+            connection.send(Failure.of(error))

@@ -4,49 +4,26 @@ from typing import Any
 
 import pytest
 
-from bench.checking import Failure, checked_steps
-from bench.config import Config
-from bench.contenders import CLIPPED, PER_SAMPLE, PSG
-from bench.memory import Memory
-from bench.report import Record, make_record
+from bench.measuring import Referee
+from bench.names import PSG
+from bench.results import Record, faults
+from bench.selection import Task
 from bench.timing import Race
-from bench.workloads import build
-
-Peaks = dict[str, Memory | Failure]
 
 
-# The peers' notices about their own hooks and fallbacks would bury the report.
-@pytest.mark.filterwarnings("ignore:Full backward hook is firing", "ignore:There is a performance drop")
-def test_per_sample_grads(
-    benchmark: Any, workload_name: str, bench_config: Config, memory: Peaks, records: list[Record]
-) -> None:
-    _run(PER_SAMPLE, benchmark, workload_name, bench_config, memory, records)
+def _test_job(benchmark: Any, task: Task, referee: Referee, records: list[Record]) -> None:
+    def drive(race: Race) -> None:
+        # pytest-benchmark's own statistics are psg's, with a message to its process and back. The other contenders take
+        # their turns in between, as set-up.
+        if PSG in race.rounds:
+            benchmark.pedantic(race.run_next, setup=lambda: race.run_until(PSG), rounds=race.rounds[PSG])
 
-
-def test_clipped_grads(
-    benchmark: Any, workload_name: str, bench_config: Config, memory: Peaks, records: list[Record]
-) -> None:
-    _run(CLIPPED, benchmark, workload_name, bench_config, memory, records)
-
-
-def _run(
-    job: str, benchmark: Any, workload_name: str, bench_config: Config, memory: Peaks, records: list[Record]
-) -> None:
-    workload = build(workload_name, bench_config)
-    steps, failures = checked_steps(workload, job)
-
-    race = Race(steps, bench_config.timing, workload.device)
-    if PSG in steps:
-        # pytest-benchmark's own statistics are psg's. The other contenders take their turns in between, as set-up.
-        benchmark.pedantic(race.run_next, setup=lambda: race.run_until(PSG), rounds=race.rounds[PSG])
-    peaks = memory.get(workload_name)
-    record = make_record(
-        job, workload, bench_config, race.finish(), failures, peaks if isinstance(peaks, Memory) else None
-    )
+    record = referee.measure(task, task.contenders, drive)
     benchmark.extra_info.update(record)
     records.append(record)
+    if found := faults(record):
+        pytest.fail("\n".join(found), pytrace=False)
 
-    if PSG in failures:
-        pytest.fail(f"psg, {failures[PSG].status}: {failures[PSG].reason}", pytrace=False)
-    if isinstance(peaks, Failure):
-        pytest.fail(f"measuring memory failed: {peaks.reason}", pytrace=False)
+
+# pytest-benchmark compares runs by a test's name. conftest.py keeps the one of the chosen job.
+test_per_sample_grads = test_grad_norms = test_clipped_grads = test_dp_step = _test_job

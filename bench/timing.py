@@ -3,16 +3,21 @@
 import random
 import time
 from collections import deque
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 
 import numpy as np
 import torch
 
 from bench.config import Timing
-from bench.contenders import PLAIN, PSG, Step
+from bench.names import PLAIN, PSG_BACKENDS
+from bench.workloads import Step
 
-# A peer that takes more than this many plain steps may sit out the later rounds.
+# A peer that takes more than this many plain steps may sit out all rounds but the warm-up.
 SLOW_RATIO = 10
+
+# Runs a contender once and returns the seconds, or None if it failed and is out of the race.
+Timer = Callable[[], float | None]
 
 
 @dataclass(frozen=True)
@@ -25,33 +30,52 @@ class Times:
     ratio_quartiles: tuple[float, float]
 
 
+def seconds_of(step: Step, device: torch.device) -> float:
+    synchronise(device)
+    start = time.perf_counter()
+    # The result is dropped on the clock: every contender pays to allocate and to free its own.
+    step()
+    synchronise(device)
+    return time.perf_counter() - start
+
+
+def synchronise(device: torch.device) -> None:
+    if device.type == "cuda":
+        torch.cuda.synchronize(device)
+
+
 class Race:
     """A schedule of timed runs. Making one runs a warm-up round, which decides how many rounds follow.
 
     The schedule can be advanced in pieces, so that pytest-benchmark can put its own clock around one contender.
     """
 
-    def __init__(self, steps: dict[str, Step], timing: Timing, device: torch.device) -> None:
-        self._steps = steps
-        self._device = device
-        self._warm_up = {name: self._time(name) for name in steps}
-        self._seconds: dict[str, list[float]] = {name: [] for name in steps}
+    def __init__(self, timers: Mapping[str, Timer], timing: Timing) -> None:
+        self._timers = timers
+        self._warm_up = {name: seconds for name, timer in timers.items() if (seconds := timer()) is not None}
+        self._seconds: dict[str, list[float]] = {name: [] for name in self._warm_up}
         self.rounds = plan_rounds(self._warm_up, timing)
 
         self._pending: deque[str] = deque()
         # A step inherits the caches of the one before it, so the order changes from round to round.
         order = random.Random(0)
         for index in range(self.rounds[PLAIN]):
-            names = [name for name in steps if index < self.rounds[name]]
+            names = [name for name, rounds in self.rounds.items() if index < rounds]
             self._pending.extend(order.sample(names, len(names)))
 
     def run_next(self) -> None:
+        if not self._pending:
+            return
         name = self._pending.popleft()
-        self._seconds[name].append(self._time(name))
+        if (seconds := self._timers[name]()) is not None:
+            self._seconds[name].append(seconds)
+        else:
+            del self._seconds[name]
+            self._pending = deque(other for other in self._pending if other != name)
 
     def run_until(self, name: str) -> None:
         """Advance until it is this contender's turn."""
-        while self._pending[0] != name:
+        while self._pending and self._pending[0] != name:
             self.run_next()
 
     def finish(self) -> dict[str, Times]:
@@ -65,25 +89,25 @@ class Race:
             for name, seconds in self._seconds.items()
         }
 
-    def _time(self, name: str) -> float:
-        self._synchronise()
-        start = time.perf_counter()
-        # The result is dropped on the clock: every contender pays to allocate and to free its own.
-        self._steps[name]()
-        self._synchronise()
-        return time.perf_counter() - start
-
-    def _synchronise(self) -> None:
-        if self._device.type == "cuda":
-            torch.cuda.synchronize(self._device)
-
 
 def plan_rounds(warm_up: dict[str, float], timing: Timing) -> dict[str, int]:
-    """How many rounds each contender runs, given its warm-up time. With none, the warm-up time is its figure."""
-    slow = {name for name, seconds in warm_up.items() if name != PSG and seconds > SLOW_RATIO * warm_up[PLAIN]}
-    round_seconds = sum(seconds for name, seconds in warm_up.items() if name not in slow)
+    """How many rounds each contender runs, given its warm-up time. With none, the warm-up time is its figure.
+
+    The plain step and psg run the rounds that fit in `seconds`, from `min_rounds` to `max_rounds`. Each other
+    contender runs those of them that fit in `peer_seconds`, and at least `min_peer_rounds` unless it is slow. Without
+    `peer_seconds`, all but the slow run every round and share `seconds`.
+    """
+    peers = {name for name in warm_up if name not in (PLAIN, *PSG_BACKENDS)}
+    slow = {name for name in peers if warm_up[name] > SLOW_RATIO * warm_up[PLAIN]}
+    budgeted, budget = (slow, timing.seconds) if timing.peer_seconds is None else (peers, timing.peer_seconds)
+    round_seconds = sum(seconds for name, seconds in warm_up.items() if name not in budgeted)
     rounds = min(max(int(timing.seconds / round_seconds), timing.min_rounds), timing.max_rounds)
-    return {name: min(rounds, int(timing.seconds / warm_up[name])) if name in slow else rounds for name in warm_up}
+    return {
+        name: min(rounds, max(int(budget / seconds), 0 if name in slow else timing.min_peer_rounds))
+        if name in budgeted
+        else rounds
+        for name, seconds in warm_up.items()
+    }
 
 
 def _summarise(seconds: list[float], plain_seconds: list[float]) -> Times:

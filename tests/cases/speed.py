@@ -3,6 +3,7 @@
 import argparse
 import sys
 import warnings
+from functools import partial
 
 import torch
 from tqdm import tqdm
@@ -12,7 +13,7 @@ from bench.config import Timing
 from bench.contenders import CLIPPED, MAX_GRAD_NORM, PER_SAMPLE, PLAIN
 from bench.environment import cpu_name
 from bench.report import markdown_table
-from bench.timing import Race
+from bench.timing import Race, seconds_of
 from tests.cases import library_models, models
 from tests.oracle import map_batch
 
@@ -52,7 +53,8 @@ def measure(name, timing):
         warnings.filterwarnings("ignore", "psg runs|Using padding='same'")
         for step in contenders.values():  # first calls would make the race's own warm-up plan too few rounds
             step()
-        times = Race(contenders, timing, torch.device("cpu")).finish()
+        timers = {name: partial(seconds_of, step, torch.device("cpu")) for name, step in contenders.items()}
+        times = Race(timers, timing).finish()
     return {contender: found.median_seconds for contender, found in times.items()}
 
 

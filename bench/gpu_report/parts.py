@@ -1,0 +1,184 @@
+"""The parts of the report. Each runs a command in a process of its own, which is ended at the deadline."""
+
+import importlib.util
+import os
+import re
+import subprocess
+import sys
+import time
+import tomllib
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from bench import command, names, results
+from bench.child import ROOT, end_group, with_python_path
+from bench.config import FOLDER, Config, load_config
+from bench.errors import UsageError
+from bench.files import write_whole
+from bench.gpu_report import outcomes
+
+PASSED, FAILED, UNFINISHED = "passed", "failed", "unfinished"
+
+# A command that has a deadline of its own is given this much less, to start up and to stop by itself.
+_MARGIN = 20
+_MOST_TEST_PROCESSES = 8
+_USES_THE_GPU = re.compile(r"\bDEVICE\b|cuda\.is_available\(\)")
+
+
+@dataclass(frozen=True)
+class Session:
+    """One call's settings. `deadline` is on `time.monotonic`'s scale."""
+
+    folder: Path
+    toy: bool
+    deadline: float
+
+    @property
+    def config(self) -> Config:
+        return load_config(FOLDER / ("bench-gpu-toy.toml" if self.toy else "bench-gpu.toml"))
+
+    @property
+    def own_deadline(self) -> str:
+        left = self.deadline - time.monotonic()
+        return f"--seconds={max(0.1, left - min(_MARGIN, left / 2)):.1f}"
+
+    def python(self, part: str, *arguments: str) -> tuple[int | None, str]:
+        """Run Python, with its output added to the part's log. Return that, and the status: None at the deadline."""
+        env = with_python_path(os.environ, ROOT, ROOT / "kernels", self._metadata())
+        env |= {"TRITON_INTERPRET": str(int(self.toy)), "HF_HUB_OFFLINE": "1", "PYTHONUNBUFFERED": "1"}
+        if self.toy:
+            env["CUDA_VISIBLE_DEVICES"] = ""
+        if "pytest" in arguments:
+            env["OMP_NUM_THREADS"] = "1"
+        with (self.folder / f"{part}.log").open("a+b") as log:
+            start = log.tell()
+            process = subprocess.Popen(
+                [sys.executable, *arguments],
+                cwd=ROOT,
+                env=env,
+                stdin=subprocess.DEVNULL,
+                stdout=log,
+                stderr=log,
+                start_new_session=True,
+            )
+            try:
+                status = process.wait(max(0, self.deadline - time.monotonic()))
+            except subprocess.TimeoutExpired:
+                status = None
+            finally:
+                end_group(process, patience=5)
+            log.seek(start)
+            return status, log.read().decode(errors="replace")
+
+    def _metadata(self) -> Path:
+        """A folder for the path, from which psg's version can be read even if psg is not installed."""
+        project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
+        text = f"Metadata-Version: 2.1\nName: {project['name']}\nVersion: {project['version']}\n"
+        write_whole(self.folder / "metadata" / "psg_torch.dist-info" / "METADATA", text)
+        return self.folder / "metadata"
+
+
+def selftest(session: Session) -> str:
+    status, output = session.python("selftest", "-m", "psg", "selftest")
+    (session.folder / "selftest.txt").write_text(output)
+    if re.search(r"\b(WRONG|FAILED)\b", output):
+        return FAILED
+    # It starts again each time, but finds the kernels that it has compiled in Triton's cache.
+    return UNFINISHED if status is None or "did not run" in output else FAILED if status else PASSED
+
+
+def kernel_tests(session: Session) -> str:
+    # test_compile.py needs no GPU.
+    return run_tests(session, "kernel-tests", ["tests/kernels", "--ignore=tests/kernels/test_compile.py"])
+
+
+def cuda_tests(session: Session) -> str:
+    return run_tests(session, "cuda-tests", [str(path.relative_to(ROOT)) for path in cuda_test_files()])
+
+
+def cuda_test_files() -> list[Path]:
+    """Those outside tests/kernels that move to a GPU where there is one."""
+    files = (path for path in (ROOT / "tests").rglob("test_*.py") if ROOT / "tests" / "kernels" not in path.parents)
+    return sorted(path for path in files if _USES_THE_GPU.search(path.read_text()))
+
+
+def run_tests(session: Session, part: str, targets: Sequence[str]) -> str:
+    log = session.folder / f"{part}.jsonl"
+    options = ["-q", "--tb=short", "--continue-on-collection-errors", "-p", "no:cacheprovider", *outcomes.options(log)]
+    if session.toy:
+        options.append("--first-tests=3")
+    elif importlib.util.find_spec("xdist"):  # compiling the kernels takes most of the time
+        options.append(f"--numprocesses={min(_MOST_TEST_PROCESSES, os.cpu_count() or 1)}")
+    status, _ = session.python(part, "-m", "pytest", *options, *targets)
+    if status is None:
+        return UNFINISHED
+    found = {entry["outcome"] for entry in outcomes.read(log).values()}
+    # 1 may come from a missing library alone, and 5 means that no test was left.
+    return PASSED if status in (0, 1, 5) and "passed" in found and "failed" not in found else FAILED
+
+
+def models(session: Session) -> str:
+    return _benchmark(session, "models", f"--workloads={_workloads(session, swept=False)}")
+
+
+def sweeps(session: Session) -> str:
+    return _benchmark(session, "sweeps", f"--workloads={_workloads(session, swept=True)}", "--memory=none")
+
+
+def compiled(session: Session) -> str:
+    """Each model may compile for minutes, so only the clipped sum is compiled, and in the first dtype."""
+    workloads = _workloads(session, swept=False)
+    narrowed = f"--jobs={names.CLIPPED}", f"--dtypes={session.config.dtypes[0]}", "--contenders=compiled"
+    return _benchmark(
+        session, "compiled", f"--workloads={workloads.split(',')[0] if session.toy else workloads}", *narrowed
+    )
+
+
+def _workloads(session: Session, swept: bool) -> str:
+    return ",".join(name for name, spec in session.config.workloads.items() if bool(spec.sweep) == swept)
+
+
+def _benchmark(session: Session, part: str, *options: str) -> str:
+    path = session.folder / f"{'sweeps' if part == 'sweeps' else 'models'}.json"
+    files = f"--config={session.config.path}", f"--out={path}"
+    status, output = session.python(part, "-m", "bench", *files, *options, session.own_deadline)
+    _pass_on_bad_input(status, output)
+    return UNFINISHED if status in (None, command.UNFINISHED) else FAILED if status else PASSED
+
+
+def kernels(session: Session) -> str:
+    path = session.folder / "kernels.json"
+    toy = ["--toy", f"--dtype={names.BFLOAT16}"] * session.toy
+    status, output = session.python("kernels", "-m", "bench.kernels", f"--out={path}", session.own_deadline, *toy)
+    _pass_on_bad_input(status, output)
+    return UNFINISHED if status is None or "calls are left" in output else FAILED if status else PASSED
+
+
+def _pass_on_bad_input(status: int | None, output: str) -> None:
+    """Such as results from another card. That says nothing of psg, so it is not to be saved as a failure."""
+    if status == command.BAD_INPUT:
+        raise UsageError(output.strip().rpartition("\n")[2].removeprefix("error: "))
+
+
+def forget(session: Session, part: str) -> None:
+    """Remove a part's results. The compiled figures stand in the models' records, and go when those do."""
+    for suffix in ("json", "jsonl", "txt", "log"):
+        (session.folder / f"{part}.{suffix}").unlink(missing_ok=True)
+    if part == "compiled" and (path := session.folder / "models.json").exists():
+        records = results.load(path, to_extend=True)
+        for record in records:
+            record["contenders"].pop(names.FUNC_COMPILED, None)
+        results.save(path, records)
+
+
+# In the order that they run: whether the kernels are right at all, then the figures that matter most.
+PARTS: dict[str, Callable[[Session], str]] = {
+    "selftest": selftest,
+    "kernel-tests": kernel_tests,
+    "cuda-tests": cuda_tests,
+    "models": models,
+    "kernels": kernels,
+    "sweeps": sweeps,
+    "compiled": compiled,
+}

@@ -1,0 +1,126 @@
+"""`make gpu-report` at toy size, and how it stops and goes on."""
+
+import json
+import os
+import subprocess
+import sys
+import time
+
+import pytest
+
+from bench import names, results
+from bench.child import ROOT
+from bench.errors import UsageError
+from bench.gpu_report import outcomes, parts
+from bench.gpu_report.__main__ import main
+from bench.gpu_report.parts import PARTS, Session
+
+pytestmark = pytest.mark.usefixtures("child_environment")
+
+
+def test_a_whole_report_without_the_optional_libraries(tmp_path):
+    pytest.importorskip("triton")
+    (tmp_path / "sitecustomize.py").write_text(
+        "import sys\nsys.modules.update(opacus=None, dp_accounting=None, cryptography=None)\n"
+    )
+    folder = tmp_path / "the report"
+    command = ["make", "gpu-report", f"PYTHON={sys.executable}", f"REPORT={folder}", "ARGS=--toy --seconds 3000"]
+    env = {key: value for key, value in os.environ.items() if "MAKE" not in key} | {"PYTHONPATH": str(tmp_path)}
+    run = subprocess.run(command, cwd=ROOT, env=env, capture_output=True, text=True)
+    assert run.returncode == 0, run.stdout + run.stderr + "".join(log.read_text() for log in folder.glob("*.log"))
+    assert json.loads((folder / "state.json").read_text())["parts"] == dict.fromkeys(PARTS, "passed")
+
+    records = results.load(folder / "models.json")
+    assert {r["spec"]["model"] for r in records} == {"gpt2", "bert", "vit", "resnet", "resnet50", "llama"}
+    for record in records:
+        statuses = {name: figures["status"] for name, figures in record["contenders"].items()}
+        backends = [names.PSG] if record["job"] == names.DP_STEP else names.PSG_BACKENDS
+        assert {statuses[name] for name in (*backends, names.LOOP)} == {"ok"}
+        assert statuses[names.HOOKS] == "not installed"
+    assert records[0]["contenders"][names.FUNC_COMPILED]["status"] == "timed out"
+
+    report = (folder / "report.md").read_text()
+    for words in (
+        "Opacus hooks is not installed",
+        "](bench-sweeps.png)",
+        "roofline",
+        "3 passed",
+        " passed, 0 failed\n",
+    ):
+        assert words in report
+    assert (folder / "bench-sweeps.png").exists()
+
+
+def test_the_cuda_tests_are_found():
+    found = {path.relative_to(ROOT).as_posix() for path in parts.cuda_test_files()}
+    assert {"tests/test_backend.py", "tests/dp/test_step.py", "tests/reductions/test_bound.py"} <= found
+    assert not [name for name in found if name.startswith(("tests/kernels/", "tests/bench/"))]
+
+
+def test_tests_go_on_where_they_stopped(tmp_path, monkeypatch):
+    monkeypatch.setattr(parts, "_MOST_TEST_PROCESSES", 1)
+    (tmp_path / "pytest.ini").write_text("[pytest]\n")
+    (tmp_path / "test_absent.py").write_text("raise ModuleNotFoundError(\"No module named 'opacus'\")\n")
+    (tmp_path / "test_some.py").write_text(
+        "import pytest\ndef test_done(): assert False\ndef test_cut_off(): pass\n"
+        "def test_wrong(): assert 1 == 2\ndef test_skipped(): pytest.skip('no need')\n"
+    )
+    done = {"test": "test_some.py::test_done", "outcome": "passed", "reason": ""}
+    (log := tmp_path / "part.jsonl").write_text(f'{{"format_version": 1}}\n{json.dumps(done)}\n{{"test": "test_so')
+
+    assert parts.run_tests(Session(tmp_path, False, time.monotonic() + 600), "part", [str(tmp_path)]) == "failed"
+    assert {test: (entry["outcome"], entry["reason"]) for test, entry in outcomes.read(log).items()} == {
+        "test_some.py::test_done": ("passed", ""),
+        "test_absent.py": ("skipped", "opacus is not installed"),
+        "test_some.py::test_cut_off": ("passed", ""),
+        "test_some.py::test_wrong": ("failed", "assert 1 == 2"),
+        "test_some.py::test_skipped": ("skipped", "Skipped: no need"),
+    }
+
+
+def test_a_command_is_ended_at_the_deadline(tmp_path):
+    session = Session(tmp_path, True, time.monotonic() + 0.2)
+    assert session.python("part", "-c", "import time; time.sleep(600)")[0] is None
+
+
+def test_kernels_that_ran_out_of_time_are_unfinished(tmp_path, monkeypatch):
+    pytest.importorskip("triton")
+    monkeypatch.setattr(Session, "own_deadline", "--seconds=0.1")
+    assert parts.kernels(Session(tmp_path, True, time.monotonic() + 600)) == "unfinished"
+
+
+def test_each_call_goes_on_from_the_last(tmp_path, monkeypatch):
+    ran, answers = [], {"selftest": ["failed", "passed"], "cuda-tests": ["unfinished", "passed"]}
+    for part in PARTS:
+        monkeypatch.setitem(PARTS, part, lambda _, part=part: ran.append(part) or answers.get(part, ["passed"]).pop(0))
+
+    def call(*options):
+        ran.clear()
+        return main(["--toy", f"--out={tmp_path}", *options]), ran
+
+    assert call() == (3, ["selftest", "kernel-tests", "cuda-tests"])
+    assert "| cuda-tests   | unfinished |" in (tmp_path / "report.md").read_text()
+    assert call("--parts=kernels") == (0, ["kernels"])
+    assert call() == (1, ["cuda-tests", "models", "sweeps", "compiled"])
+    (tmp_path / "selftest.txt").write_text("stale")
+    assert call("--parts=selftest", "--redo") == (0, ["selftest"])
+    assert "stale" not in (tmp_path / "report.md").read_text()
+
+
+@pytest.mark.parametrize(
+    ("state", "options", "words"),
+    [
+        (None, [], "torch finds no CUDA device"),
+        (None, ["--toy", "--parts=model"], "--parts has 'model', which is not one of selftest"),
+        ({"format_version": 2}, ["--toy"], "format_version is 2, but this suite reads versions up to 1"),
+        ({"format_version": 1, "toy": False, "parts": {}}, ["--toy", "--redo"], "it is of a real run"),
+        ([], ["--toy"], "not the state of a GPU report"),
+    ],
+)
+def test_bad_input_runs_nothing(tmp_path, monkeypatch, state, options, words):
+    monkeypatch.setattr("torch.cuda.is_available", lambda: False)
+    if state is not None:
+        (tmp_path / "state.json").write_text(json.dumps(state))
+    with pytest.raises(UsageError, match=words):
+        main([f"--out={tmp_path}", *options])
+    assert {path.name for path in tmp_path.iterdir()} <= {"state.json", "state.json.lock"}
