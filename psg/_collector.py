@@ -120,18 +120,16 @@ class Measurer(Collector):
     def begin(self, rows: Sequence[int]) -> None:
         super().begin(rows)
         self._small: list[_parts.Stored] = []
-        self._backlog = Backlog(
-            self.job.parameters, self.backend, _parts.small_size(self.job.device) // 4 * self.defers
-        )
+        self._backlog = Backlog(self.job.parameters, self.backend, self.job.device)
 
     def add(self, name: str, gradient: Any) -> None:
         if name in self._backlog.terms:
             super().add(name, self._backlog.withdraw(name))
-        if name in self._open or not self._backlog.offer(name, gradient):
+        if name in self._open or not (self.defers and self._backlog.offer(name, gradient)):
             super().add(name, gradient)
 
     def add_layer(self, names: Sequence[str | None], factors: Callable[..., Any], operands: Sequence[Tensor]) -> bool:
-        return self._backlog.offer_layer(names, factors, operands)
+        return self.defers and self._backlog.offer_layer(names, factors, operands)
 
     def _take(self, name: str, terms: Terms) -> None:
         if (small := _parts.if_small(terms)) is not None:
@@ -147,7 +145,7 @@ class Measurer(Collector):
 
     def _take_the_rest(self) -> None:
         for names, gradients in itertools.chain(
-            self._backlog.stored_layers(self.add), self._backlog.stored(super().add)
+            self._backlog.stored_layers(self.add), self._backlog.stored_terms(super().add)
         ):
             if gradients.numel() <= _parts.small_size(self.job.device):
                 self._small.append((names, gradients))

@@ -1,7 +1,7 @@
 """`per_sample_grads`: materialises each gradient as soon as the backward pass reaches its layer."""
 
 import contextlib
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from psg import _call, _memory, _out
 from psg._loss import LossFn
 from psg.factors._backend import Backend
+from psg.factors._backlog import Backlog
 from psg.factors._base import take, write
 from psg.factors._sink import FactorSink
 from psg.transforms import torch_internals
@@ -81,6 +82,10 @@ class _Materialiser(FactorSink):
         bounds = zip(starts, [*starts[1:], len(rows)], strict=True)
         self._runs = [(slice(start, stop), slice(rows[start], rows[stop - 1] + 1)) for start, stop in bounds]
         self._written = set()
+        self._backlog = Backlog(self._job.parameters, self.backend, self._job.device)
+
+    def add_layer(self, names: Sequence[str | None], factors: Callable[..., Any], operands: Sequence[Tensor]) -> bool:
+        return self._backlog.offer_layer(names, factors, operands)
 
     def add(self, name: str, gradient: Any) -> None:
         if name not in self._result and self._can_adopt(name, gradient):
@@ -98,6 +103,14 @@ class _Materialiser(FactorSink):
         self._written.add(name)
 
     def end(self, losses: Tensor) -> None:
+        with torch.no_grad(), torch_internals.autocast_disabled():
+            for names, stack in self._backlog.stored_layers(self.add):
+                for name, gradient in zip(names, stack.to(self._job.parameters[names[0]].dtype), strict=True):
+                    if name in self._result or len(losses) < self._job.samples.size:
+                        self.add(name, gradient)
+                    else:
+                        self._result[name] = gradient
+                        self._written.add(name)
         unused = (name for name in self._job.parameters if name not in self._written)
         self._unused += [(name, rows) for name in unused for _, rows in self._runs]
 

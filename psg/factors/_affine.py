@@ -3,12 +3,12 @@
 import math
 from collections.abc import Hashable, Sequence
 
-import torch
 from torch import Tensor
 
 from psg.factors._backend import Backend, Kernel
 from psg.factors._base import Factor, concatenated, write
 from psg_kernels import norm
+from psg_kernels._blocks import wide
 
 AFFINE_GRADS = Kernel(norm.affine_grads)
 
@@ -57,10 +57,13 @@ class _Normalized(Factor):
             self._groups[key] = _Normalized((grad, input, mean[0] if mean else None, rstd), self.shape[1:])
         return self._groups[key].twin(self._part)
 
-    def _write(self, samples: slice, out: Tensor, accumulate: bool, backend: Backend) -> None:
+    def _at_hand(self, backend: Backend) -> Tensor:
         if not self._results:
             grad = self._operands[0]
-            both = grad.new_empty((2, *grad.shape[:3:2]), dtype=torch.promote_types(grad.dtype, torch.float32))
+            both = grad.new_empty((2, *grad.shape[:3:2]), dtype=wide(grad.dtype))
             backend.run(AFFINE_GRADS, self._operands, both.unbind())
             self._results += both.view(2, *self.shape).unbind()
-        write(self._results[self._part], samples, out, accumulate, backend)
+        return self._results[self._part]
+
+    def _write(self, samples: slice, out: Tensor, accumulate: bool, backend: Backend) -> None:
+        write(self._at_hand(backend), samples, out, accumulate, backend)

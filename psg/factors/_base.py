@@ -22,6 +22,10 @@ class Factor(abc.ABC):
     def _write(self, samples: slice, out: Tensor, accumulate: bool, backend: Backend) -> None:
         """Materialises the gradients of `samples` into `out`, or adds them to it."""
 
+    def _at_hand(self, backend: Backend) -> Tensor | None:
+        """The gradients, if the factor keeps them in a tensor of its own anyway. It must not be written to."""
+        return None
+
     @abc.abstractmethod
     def _kind(self) -> Hashable:
         """What factors have in common when `_for_all` can serve them, beside their tensors' shapes and dtypes."""

@@ -67,6 +67,15 @@ def reducible(term: Any) -> Any:
     return term if isinstance(term, Factor) else term.to_dense()
 
 
+def stored(term: Any, parameter: Tensor, backend: Backend) -> tuple[Tensor, bool]:
+    """A term's gradients in the dtype of sums, and whether that tensor is free to be written to."""
+    dtype = wide(parameter.dtype)
+    if isinstance(term, Factor) and (own := term._at_hand(backend)) is not None and own.dtype == dtype:
+        return own, False
+    write(term, slice(0, term.shape[0]), result := _memory.allocate(term.shape, parameter, dtype), False, backend)
+    return result, True
+
+
 class Gradient:
     """Stores terms as they come, or keeps them unexpanded, as the cost model says."""
 
@@ -75,6 +84,7 @@ class Gradient:
         self.plan = Plan(parameter, backend)
         self._kept: list[tuple[Any, int]] = []  # with their stamps
         self._stored: Tensor | None = None
+        self._owned = True
 
     def add(self, term: Any) -> None:
         if self._stored is None:
@@ -87,10 +97,12 @@ class Gradient:
             self._store(each)
 
     def _store(self, term: Any) -> None:
-        accumulate = self._stored is not None
         if self._stored is None:
-            self._stored = _memory.allocate(term.shape, self._parameter, wide(self._parameter.dtype))
-        write(term, slice(0, term.shape[0]), self._stored, accumulate, self._backend)
+            self._stored, self._owned = stored(term, self._parameter, self._backend)
+            return
+        if not self._owned:
+            self._stored, self._owned = self._stored.clone(), True
+        write(term, slice(0, term.shape[0]), self._stored, True, self._backend)
 
     def release(self) -> list[Any]:
         """In place of `close`: terms with the sum of those that were added."""

@@ -99,11 +99,11 @@ class _Factored(Part):
         self._twin: Callable[..., None] | None = None
 
     def _tiles(self, weights: Tensor, squares: Tensor | None, total: Tensor | None) -> None:
-        inputs = (*self._operands, *(self._table or (None, None)), self._addend, weights[:, 0])
+        inputs = (*self._operands, *(self._table or (None, None)), self._addend, weights)
         options: dict[str, Any] = {"window": self._window, "few": self._few}
         if self._twin is None:
             # One twin must both measure and add. Only Triton's can skip samples without a wait, so no timing decides.
-            dtype = torch.promote_types(self._operands[0].dtype, torch.float32)
+            dtype = wide(self._operands[0].dtype)
             outputs = self.squares[:, 0], torch.empty(self._shape, dtype=dtype, device="meta")
             self._twin = self._backend.pick(TILES, inputs, outputs, options, timed=not self._few)
         self._twin(*inputs, None if squares is None else squares[:, 0], total, **options)
@@ -114,14 +114,14 @@ class _Tiled(_Factored):
         super().__init__(name, terms, backend)
         g = self._operands[0]
         self.squares = g.new_zeros(g.shape[0], 1, dtype=squares_dtype(g.device))
-        self._tiles(torch.ones_like(self.squares), self.squares, None)
+        self._tiles(self.squares.new_ones(g.shape[0]), self.squares, None)
 
     def add_to(self, total: Tensor, accumulate: bool, weights: Tensor) -> None:
-        self._tiles(weights, None, (total if accumulate else total.zero_()).view(self._shape))
+        self._tiles(weights[:, 0], None, (total if accumulate else total.zero_()).view(self._shape))
 
 
 class _Gram(_Factored):
-    """`doubt` [B, 1] is the squared norm below which a sample may have lost too much to rounding."""
+    """A sample whose `mass` [B, 1] is over `max_mass` times its squared norm may have lost too much to rounding."""
 
     def __init__(self, name: str, terms: Terms, backend: Backend) -> None:
         super().__init__(name, terms, backend)
@@ -131,26 +131,39 @@ class _Gram(_Factored):
         if self._table:
             backend.run(CROSS_TERMS, (*self._operands, *self._table), (cross := torch.empty_like(found),))
             found.add_(cross, alpha=2).add_(Stack(self.names, self._table.rows[None], backend).squares)
-        self.squares, self.doubt = found[:, :1], found[:, 1:] / _MAX_MASS[g.itemsize]
-        self._tiled: Tensor | None = None
+        (self.squares, self.mass), self.max_mass = found.tensor_split(2, 1), _MAX_MASS[g.itemsize]
+        self._detour: _Detour | None = None
 
     def doubtful(self) -> Sequence["_Gram"]:
         return (self,)
 
-    def measure_by_tiles(self, samples: Tensor) -> None:
-        """Takes samples off the factored route, for the norm and for the sum. `samples` [B, 1] has ones and zeros."""
-        self._tiled = samples
-        self._tiles(samples, self.squares, None)
+    def measure_by_tiles(self, detour: "_Detour") -> None:
+        self._detour = detour
+        self._tiles(detour.samples, self.squares, None)
 
     def add_to(self, total: Tensor, accumulate: bool, weights: Tensor) -> None:
         total = total.view(self._shape)
-        tiled = None if self._tiled is None else weights * self._tiled
-        weights = (weights if tiled is None else weights - tiled)[:, 0]
+        weights, tiled = (weights[:, 0], None) if self._detour is None else self._detour.split(weights)
         self._backend.run(PRODUCT_SUM, (*self._operands, weights), (total,), window=self._window, accumulate=accumulate)
         if self._table:
             self._backend.run(ROWS_SUM, (*self._table, weights), (total,))
         if tiled is not None:
             self._tiles(tiled, None, total)
+
+
+class _Detour:
+    """The samples that leave the Gram method, for the norm and for the sum. `samples` [B] has ones and zeros."""
+
+    def __init__(self, samples: Tensor) -> None:
+        self.samples = samples
+        self._last: tuple[Tensor, Tensor, Tensor] | None = None
+
+    def split(self, weights: Tensor) -> tuple[Tensor, Tensor]:
+        """From [B, 1]: the weights [B] of the other samples, and of these. Parts that share them share the result."""
+        if self._last is None or self._last[0] is not weights:
+            tiled = weights[:, 0] * self.samples
+            self._last = weights, weights[:, 0] - tiled, tiled
+        return self._last[1:]
 
 
 class Patchwork(Part):
@@ -250,8 +263,9 @@ def _batches(small: list[Stored], kind_of: Callable[[Tensor], Hashable]) -> Iter
 
 
 def sum_of(columns: Iterable[Tensor]) -> Tensor:
-    """[B, 1] from tensors [B, L]."""
-    return torch.cat(list(columns), 1).sum(1, keepdim=True)
+    """[B, 1] from tensors [B, L]. It may be one of them."""
+    joined = listed[0] if len(listed := list(columns)) == 1 else torch.cat(listed, 1)
+    return joined if joined.shape[1] == 1 else joined.sum(1, keepdim=True)
 
 
 def remove_doubt(parts: Sequence[Part], squares: Tensor, weights: Tensor | None, backend: Backend) -> bool:
@@ -262,13 +276,14 @@ def remove_doubt(parts: Sequence[Part], squares: Tensor, weights: Tensor | None,
     doubtful = [each for part in parts for each in part.doubtful()]
     if not doubtful:
         return False
-    # As a difference, this is false for an infinity too.
-    sure = sum_of(part.doubt for part in doubtful) - squares <= 0
+    limits = sorted({part.max_mass for part in doubtful})
+    doubt = sum_of(sum_of(part.mass for part in doubtful if part.max_mass == limit) / limit for limit in limits)
+    sure = doubt - squares <= 0  # as a difference, this is false for an infinity too
     if weights is not None:
         sure &= weights.clamp(*_PLAIN_WEIGHTS) == weights
     if not backend.may_have_any(unsure := ~sure):
         return False
-    samples = unsure.to(squares.dtype)
+    detour = _Detour(unsure[:, 0].to(squares.dtype))
     for part in doubtful:
-        part.measure_by_tiles(samples)
+        part.measure_by_tiles(detour)
     return True

@@ -148,7 +148,7 @@ def test_only_samples_that_need_it_leave_the_gram_method(tokens, backend, monkey
     monkeypatch.setattr(_parts._Gram, "measure_by_tiles", lambda self, mask: chosen.append(mask) or measure(self, mask))
     with forced("gram"):
         CALLS["flat"](nn.Linear(16, 16, False, DEVICE), (x, cotangent), paired, backend=backend)
-    assert chosen[0].flatten().tolist() == [0, 0, 0, 1, 1, 0]
+    assert chosen[0].samples.tolist() == [0, 0, 0, 1, 1, 0]
 
 
 @pytest.mark.parametrize(
