@@ -1,6 +1,7 @@
 """What the commands share: exit statuses, and how they stop."""
 
 import argparse
+import io
 import math
 import signal
 import sys
@@ -23,6 +24,8 @@ def positive_seconds(text: str) -> float:
 
 
 def exit_with(main: Callable[[], int]) -> NoReturn:
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # tables are not all ASCII
     # These unwind as Ctrl-C does, so that child processes are ended too.
     for number in (signal.SIGTERM, signal.SIGHUP):
         if signal.getsignal(number) != signal.SIG_IGN:

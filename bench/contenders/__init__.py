@@ -2,11 +2,10 @@
 
 `contender.jobs[job](workload)` does all one-time set-up and returns a step, which keeps no reference to its result:
 
-| job | result |
-| per_sample_grads | `{name: Tensor[B, *shape]}` |
-| grad_norms | `Tensor[B]` |
-| clipped_grads | `{name: Tensor[*shape]}`, the sum |
-| dp_step | the optimiser's momentum by name, which after the first step is the noisy mean that it was given |
+- per_sample_grads: `{name: Tensor[B, *shape]}`
+- grad_norms: `Tensor[B]`
+- clipped_grads: the sum, by name
+- dp_step: the optimiser's momentum by name, which after the first step is the noisy mean that it was given
 
 The plain contender ignores privacy, so its results are not checked.
 """

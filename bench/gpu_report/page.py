@@ -28,7 +28,7 @@ def write(folder: Path, states: Mapping[str, str], toy: bool) -> Path:
         "Kernels": kernels.exists() and kernel_results.markdown(read_json(kernels)),
         "Kernel tests": _tests(folder / "kernel-tests.jsonl"),
         "CUDA tests": _tests(folder / "cuda-tests.jsonl"),
-        "Self-test": selftest.exists() and f"```text\n{selftest.read_text().strip()}\n```",
+        "Self-test": selftest.exists() and f"```text\n{selftest.read_text('utf-8').strip()}\n```",
     }
     title = "# GPU report" + "\n\nThis is a toy run on a CPU. Its figures say nothing of a GPU." * toy
     path = folder / "report.md"

@@ -73,7 +73,7 @@ class Session:
 
     def _metadata(self) -> Path:
         """A folder for the path, from which psg's version can be read even if psg is not installed."""
-        project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
+        project = tomllib.loads((ROOT / "pyproject.toml").read_text("utf-8"))["project"]
         text = f"Metadata-Version: 2.1\nName: {project['name']}\nVersion: {project['version']}\n"
         write_whole(self.folder / "metadata" / "psg_torch.dist-info" / "METADATA", text)
         return self.folder / "metadata"
@@ -81,7 +81,7 @@ class Session:
 
 def selftest(session: Session) -> str:
     status, output = session.python("selftest", "-m", "psg", "selftest")
-    (session.folder / "selftest.txt").write_text(output)
+    write_whole(session.folder / "selftest.txt", output)
     if re.search(r"\b(WRONG|FAILED)\b", output):
         return FAILED
     # It starts again each time, but finds the kernels that it has compiled in Triton's cache.
@@ -100,7 +100,7 @@ def cuda_tests(session: Session) -> str:
 def cuda_test_files() -> list[Path]:
     """Those outside tests/kernels that move to a GPU where there is one."""
     files = (path for path in (ROOT / "tests").rglob("test_*.py") if ROOT / "tests" / "kernels" not in path.parents)
-    return sorted(path for path in files if _USES_THE_GPU.search(path.read_text()))
+    return sorted(path for path in files if _USES_THE_GPU.search(path.read_text("utf-8")))
 
 
 def run_tests(session: Session, part: str, targets: Sequence[str]) -> str:
