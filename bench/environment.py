@@ -9,6 +9,8 @@ from typing import Any
 
 import torch
 
+from psg._version import VERSION
+
 _PACKAGES = ("psg-torch", "torch", "triton", "opacus", "transformers", "peft", "timm", "torchvision")
 
 
@@ -35,6 +37,8 @@ def cpu_name() -> str:
 
 
 def _version(package: str) -> str:
+    if package == "psg-torch":
+        return VERSION
     try:
         return metadata.version(package)
     except metadata.PackageNotFoundError:

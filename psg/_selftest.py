@@ -1,7 +1,6 @@
 """Checks and times every Triton kernel against its torch reference, on the device at hand."""
 
 import functools
-import importlib.metadata
 import time
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -12,6 +11,7 @@ from torch import Tensor
 
 from psg._errors import summary
 from psg._table import row
+from psg._version import VERSION
 from psg.factors import _parts
 from psg.factors._affine import AFFINE_GRADS
 from psg.factors._backend import Kernel, is_gpu, triton_obstacle
@@ -122,7 +122,7 @@ def selftest(device: torch.device, emit: Callable[[str], None]) -> int:
         return 2
     full = is_gpu(device)
     where = torch.cuda.get_device_name(device) if full else "CPU, in Triton's interpreter: times say nothing of a GPU"
-    emit(f"psg {importlib.metadata.version('psg-torch')}, torch {torch.__version__}, {where}\n")
+    emit(f"psg {VERSION}, torch {torch.__version__}, {where}\n")
     emit(row(_HEADER, _WIDTHS))
     deadline, results = time.monotonic() + _SECONDS, []
     for dtype in _DTYPES:

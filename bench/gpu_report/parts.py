@@ -6,7 +6,6 @@ import re
 import subprocess
 import sys
 import time
-import tomllib
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -45,7 +44,7 @@ class Session:
 
     def python(self, part: str, *arguments: str) -> tuple[int | None, str]:
         """Run Python, with its output added to the part's log. Return that, and the status: None at the deadline."""
-        env = with_python_path(os.environ, ROOT, ROOT / "kernels", self._metadata())
+        env = with_python_path(os.environ, ROOT, ROOT / "kernels")
         env |= {"TRITON_INTERPRET": str(int(self.toy)), "HF_HUB_OFFLINE": "1", "PYTHONUNBUFFERED": "1"}
         if self.toy:
             env["CUDA_VISIBLE_DEVICES"] = ""
@@ -70,13 +69,6 @@ class Session:
                 end_group(process, patience=5)
             log.seek(start)
             return status, log.read().decode(errors="replace")
-
-    def _metadata(self) -> Path:
-        """A folder for the path, from which psg's version can be read even if psg is not installed."""
-        project = tomllib.loads((ROOT / "pyproject.toml").read_text("utf-8"))["project"]
-        text = f"Metadata-Version: 2.1\nName: {project['name']}\nVersion: {project['version']}\n"
-        write_whole(self.folder / "metadata" / "psg_torch.dist-info" / "METADATA", text)
-        return self.folder / "metadata"
 
 
 def selftest(session: Session) -> str:

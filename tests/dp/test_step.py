@@ -11,8 +11,6 @@ import torch
 import torch.nn.functional as F
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from opacus import GradSampleModule
-from opacus.optimizers import DPOptimizer
 from scipy import stats
 from torch import nn
 from torch.utils.data import Dataset, Subset, TensorDataset, default_collate, get_worker_info
@@ -57,6 +55,8 @@ def test_a_step_is_the_loops_clipped_sum_over_the_expected_size(batch_size, chun
 
 
 def opacus_twin(model, **options):
+    from opacus.optimizers import DPOptimizer  # here, so that the other tests run on a machine without it
+
     twin = copy.deepcopy(model)
     inner = torch.optim.SGD(twin.parameters(), lr=0.3, momentum=0.9)
     return twin, DPOptimizer(inner, noise_multiplier=0, max_grad_norm=0.5, **options)
@@ -64,6 +64,8 @@ def opacus_twin(model, **options):
 
 @pytest.mark.filterwarnings("ignore:Full backward hook")
 def test_twenty_steps_match_opacus():
+    from opacus import GradSampleModule
+
     model = nn.Sequential(nn.Conv2d(1, 4, 3), nn.GroupNorm(2, 4), nn.Tanh(), nn.Flatten(), nn.Linear(64, 3)).double()
     dataset = TensorDataset(torch.randn(100, 1, 6, 6).double(), torch.randint(3, (100,)))
     start, (twin, theirs) = weights(model), opacus_twin(model, expected_batch_size=16)
