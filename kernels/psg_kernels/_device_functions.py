@@ -10,6 +10,8 @@ import triton.language as tl
 from psg_kernels import _launch, _weights
 
 INTERPRETED = tl.constexpr(_launch.INTERPRETED)
+# Triton loads ahead by itself only for a dot. A sum over few programs needs that too, to keep the memory busy.
+STREAM_STAGES = tl.constexpr(4)
 _SMALLEST = tl.constexpr(_weights.SMALLEST)
 
 
@@ -54,6 +56,17 @@ def weigh(values: tl.tensor, weights: tl.tensor) -> tl.tensor:
     is_small = tl.abs(weights) < _SMALLEST
     shifted = tl.where(is_small, weights * (1 / _SMALLEST), weights).to(tl.float32)
     return tl.where(weights != 0, values * tl.where(is_small, _SMALLEST, 1.0) * shifted, 0.0)
+
+
+@triton.jit
+def add_weighted(total: tl.tensor, values: tl.tensor, weight: tl.tensor) -> tl.tensor:
+    """`total + weigh(values, weight)` for a scalar weight, in one instruction a value unless it is tiny or zero."""
+    # Both branches read `values`. After a path that does not, ptxas makes every step wait for its own dot.
+    if tl.abs(weight) >= _SMALLEST:
+        total += values * weight.to(tl.float32)
+    else:
+        total += weigh(values, weight)
+    return total
 
 
 @triton.jit

@@ -22,9 +22,10 @@ INTERPRETED: bool = triton.knobs.runtime.interpret
 _PROGRAMS_PER_SAMPLE = 64
 # ...but only while each part keeps enough tile steps to pay for writing and adding up partial sums.
 _STEPS_PER_SPLIT = 16
-# A sum over samples has no batch axis to fill a GPU with, so the samples are dealt out among up to this many programs.
-_PROGRAMS_PER_SUM = 264
-_MAX_SAMPLE_PARTS = 16
+# Of each architecture's best-known card. Asking the card would make the order of a sum vary between such cards.
+MULTIPROCESSORS = {"sm_80": 108, "sm_86": 84, "sm_90": 132, "sm_100": 148, "gfx942": 304, "interpreter": 2}
+
+Layout = tuple[tuple[int, ...], tuple[int, ...], torch.dtype]
 
 
 class Tile(NamedTuple):
@@ -64,17 +65,20 @@ CONV_TILES = {
 _NVIDIA_SUM = {"half": Tile(128, 128, 32, 8, 4), "tf32": Tile(64, 64, 16, 8, 3), "ieee": Tile(64, 64, 16, 8, 3)}
 SUM_TILES = {
     **dict.fromkeys(("sm_80", "sm_86"), _NVIDIA_SUM | {"half": Tile(128, 64, 32, 8, 4)}),
-    **dict.fromkeys(("sm_90", "sm_100"), _NVIDIA_SUM),
+    "sm_90": {"half": Tile(128, 128, 64, 8, 4), "tf32": Tile(64, 64, 16, 4, 3), "ieee": Tile(64, 64, 16, 4, 3)},
+    "sm_100": _NVIDIA_SUM,
     "gfx942": {"half": Tile(128, 64, 32, 4, 2), "ieee": Tile(64, 64, 16, 4, 2)},
     "interpreter": MATMUL_TILES["interpreter"],
 }
-_NVIDIA_GRAM = {"half": Tile(64, 64, 64, 4, 3), "tf32": Tile(64, 64, 16, 8, 3), "ieee": Tile(64, 64, 16, 8, 3)}
+_NVIDIA_GRAM = {"half": Tile(64, 64, 32, 4, 4), "tf32": Tile(64, 64, 16, 8, 3), "ieee": Tile(64, 64, 16, 8, 3)}
 GRAM_TILES = {
-    **dict.fromkeys(("sm_80", "sm_86", "sm_100"), _NVIDIA_GRAM | {"half": Tile(64, 64, 32, 4, 4)}),
-    "sm_90": _NVIDIA_GRAM,
+    **dict.fromkeys(("sm_80", "sm_86", "sm_100"), _NVIDIA_GRAM),
+    "sm_90": {"half": Tile(64, 64, 128, 4, 3), "tf32": Tile(64, 64, 16, 4, 3), "ieee": Tile(64, 64, 16, 4, 3)},
     "gfx942": {"half": Tile(64, 64, 64, 4, 2), "ieee": Tile(64, 64, 16, 4, 2)},
     "interpreter": MATMUL_TILES["interpreter"],
 }
+# For samples of more than one such block of tokens, where the arithmetic counts for more than the loads.
+LONG_GRAM_TILES = {("sm_90", "half"): Tile(128, 128, 64, 8, 4)}
 
 
 @functools.cache
@@ -98,6 +102,11 @@ def operand_kind(arch: str, dtype: torch.dtype, fp32_precision: str) -> str:
     if dtype != torch.float32:
         return "half"
     return "tf32" if fp32_precision == "tf32" and "tf32" in MATMUL_TILES[arch] else "ieee"
+
+
+def most_warps(arch: str) -> int:
+    """256 threads, for a tile that needs their registers."""
+    return 4 if arch == "gfx942" else 8
 
 
 def cdiv(n: int, block: int) -> int:
@@ -124,11 +133,6 @@ def split(steps: int, tiles: int) -> tuple[int, int]:
     return cdiv(steps, steps_per_part), steps_per_part
 
 
-def sample_parts(arch: str, tiles: int) -> int:
-    """Among how many programs a sum over samples is divided, if its result has `tiles`."""
-    return 2 if arch == "interpreter" else max(1, min(_MAX_SAMPLE_PARTS, _PROGRAMS_PER_SUM // tiles))
-
-
 def destination(out: Tensor, parts: int) -> Tensor:
     """Where a kernel writes: `out` itself, or wide partial sums [B * parts, ...] for `combine` to add up."""
     if parts == 1:
@@ -147,6 +151,17 @@ def combine(written: Tensor, out: Tensor, accumulate: bool) -> None:
         torch.sum(partial_sums, 1, out=out)
     else:
         out.copy_(partial_sums.sum(1))
+
+
+def layout(x: Tensor) -> Layout:
+    """What decisions about `x` are cached by."""
+    return x.shape[1:], x.stride(), x.dtype
+
+
+def template(layout: Layout) -> Tensor:
+    """A tensor of the layout, without storage. It has two samples, since a view of one would lose the batch stride."""
+    shape, strides, dtype = layout
+    return torch.empty_strided((2, *shape), strides, dtype=dtype, device="meta")
 
 
 def operand(x: Tensor) -> tuple[Tensor, tuple[int, ...], tuple[int, ...]]:

@@ -3,6 +3,7 @@
 The second matrix is gathered from x as it is needed, so a convolution is never unfolded.
 """
 
+import functools
 import math
 from typing import Any, NamedTuple
 
@@ -11,10 +12,14 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from psg_kernels import _launch
-from psg_kernels._launch import Tile, cdiv, fit, operand
+from psg_kernels import _launch, _staging
+from psg_kernels._launch import Layout, Tile, cdiv, fit, layout, operand, template
 from psg_kernels._pixels import is_flat, locate, spatial_offset
+from psg_kernels._shares import Tiling
 from psg_kernels.product import Window, sizes
+
+_MATMUL: Any = torch.backends.cuda.matmul
+_CONV: Any = torch.backends.cudnn.conv  # type: ignore[attr-defined]
 
 
 class Form(NamedTuple):
@@ -27,39 +32,70 @@ class Form(NamedTuple):
     GROUPS: int
     P: int
     D: int
+    P_READ: int  # with the zeros of a staged operand
+    D_READ: int
     TAPS: int
+    TOKEN_UNIT: int  # divides the tokens. A wide load along them needs a mask that is known to be the same across it
     POINTWISE: bool  # a token sees the pixel of x that has its own index
     ONE_IMAGE: bool  # N is 1
     TAPS_VARY_FASTEST: bool  # the order of the columns, which follows x's memory
 
 
 class Product(NamedTuple):
-    arguments: tuple[Any, ...]  # a kernel's first nine
+    """All that follows from the operands' layout."""
+
     form: Form
     tokens: int
     arch: str
     kind: str  # of its operands, as in `_launch.operand_kind`
+    wide: bool  # neighbouring values of both operands are loaded together
+    copies: _staging.Copies
+    g_strides: tuple[Any, ...]
+    x_strides: tuple[Any, ...]
+    sizes: tuple[Any, ...]
+
+    def arguments(self, g: Tensor, x: Tensor) -> tuple[Any, ...]:
+        """A kernel's first nine."""
+        g, x = self.copies.apply(g, x)
+        return g, *self.g_strides, x, *self.x_strides, *self.sizes
 
 
-def describe(g: Tensor, x: Tensor, window: Window) -> Product:
-    if max(x.shape[3:], default=0) >= 2**31 or g.shape[1] * math.prod(g.shape[3:]) >= 2**31:
-        raise ValueError(f"the kernels need fewer than 2**31 tokens a sample, but g is {tuple(g.shape)}")
-    (tokens, p, d), arch, groups = sizes(g, x, window), _launch.architecture(g.device), window.groups
-    setting: Any = torch.backends.cudnn.conv if window.kernel else torch.backends.cuda.matmul  # type: ignore[attr-defined]
-    taps = math.prod(window.kernel)
+def describe(g: Tensor, x: Tensor, window: Window, *, stage: bool = True) -> Product:
+    """Without `stage`, the operands are read where they are, however slowly."""
+    arch = _launch.architecture(g.device)
+    kind = _launch.operand_kind(arch, g.dtype, (_CONV if window.kernel else _MATMUL).fp32_precision)
+    return _describe(layout(g), layout(x), window, arch, kind, stage)
+
+
+@functools.lru_cache(maxsize=4096)
+def _describe(g_layout: Layout, x_layout: Layout, window: Window, arch: str, kind: str, stage: bool) -> Product:
+    g, x, groups = template(g_layout), template(x_layout), window.groups
+    (tokens, p, d), taps = sizes(g, x, window), math.prod(window.kernel)
+    if max(x.shape[3:], default=0) >= 2**31 or tokens >= 2**31:
+        raise ValueError(f"the kernels need fewer than 2**31 tokens a sample, but one has g of {tuple(g.shape[1:])}")
     pointwise = taps * math.prod(window.stride) == 1 and not any(window.padding) and g.shape[3:] == x.shape[3:]
+    copies = _staging.copies(g_layout, x_layout, taps, groups, gathers=not pointwise) if stage else _staging.Copies()
+    g, x = (_staging.room(t) if copied else t for t, copied in zip((g, x), copies, strict=True))
+    wide = (pointwise or x.stride(2) == 1) and not (_staging.is_narrow(g) or _staging.is_narrow(x))
+    _, p_read, d_read = sizes(g, x, window)
     if not window.kernel:
         g, x = g.mT[:, None], x.mT[:, None]
     elif pointwise and is_flat(g) and is_flat(x):
-        g, x = g.flatten(3), x.flatten(3)
+        g, x = _flat(g), _flat(x)
     else:
         pointwise = False
+    g_sizes, one_image = tuple(g.shape[3:]), g.shape[1] == 1
+    g = _flat(g) if is_flat(g) else g
+    along_tokens = one_image and (g.stride()[3:] == (1,) or (pointwise and x.stride(3) == 1))
     geometry = ((1,), (1,), (0,), (1,)) if pointwise else window[:4]
-    form = Form(*geometry, groups, p, d, taps, pointwise, g.shape[1] == 1, taps > 1 and x.stride(2) != 1)
-    g_sizes = tuple(g.shape[3:])
-    g = g.flatten(3) if is_flat(g) else g
-    arguments = (*operand(g), *operand(x), g_sizes, tuple(x.shape[3:]), tokens)
-    return Product(arguments, form, tokens, arch, _launch.operand_kind(arch, g.dtype, setting.fp32_precision))
+    extents = groups, p, d, p_read, d_read, taps, math.gcd(tokens, 8) if along_tokens else 1
+    form = Form(*geometry, *extents, pointwise, one_image, taps > 1 and x.stride(2) != 1)
+    shapes = g_sizes, tuple(x.shape[3:]), tokens
+    return Product(form, tokens, arch, kind, wide, copies, operand(g)[1:], operand(x)[1:], shapes)
+
+
+def _flat(images: Tensor) -> Tensor:
+    return images.view(*images.shape[:3], math.prod(images.shape[3:]))
 
 
 def full_precision(arch: str, kind: str) -> str:
@@ -67,36 +103,25 @@ def full_precision(arch: str, kind: str) -> str:
     return "tf32x3" if kind != "ieee" and "tf32" in _launch.SUM_TILES[arch] else "ieee"
 
 
-def plan_tiles(form: Form, arch: str, tile: Tile) -> tuple[int, dict[str, Any]]:
-    """How many tiles cover the gradient, and the options of a kernel that calls `place`."""
-    if arch != "interpreter" and not (form.POINTWISE and form.P % 2 == form.D % 2 == 0):
-        # Gathers and rows of odd length take an address for each element, and a wide tile would spill.
-        tile = tile._replace(columns=min(tile.columns, 64))
+def plan_tiles(product: Product, tile: Tile, kind: str) -> tuple[Tiling, dict[str, Any]]:
+    """How tiles cover the gradient, and the options of a kernel that calls `_shares.place`."""
+    form, tokens, arch = product[:3]
+    if arch != "interpreter" and not (product.wide and form.POINTWISE and form.D % 2 == 0):
+        # Gathers and rows of odd length take many addresses, and a large tile would spill.
+        tile = Tile(tile.rows, min(tile.columns, 64), min(tile.depth, 32), _launch.most_warps(arch), tile.num_stages)
     block_p, block_d = fit(form.P, tile.rows, 16), fit(form.D, tile.columns, 16)
     options = {
         "FORM": form,
         "BLOCK_P": block_p,
         "BLOCK_D": block_d,
-        "num_warps": tile.num_warps if block_p * block_d > 1024 else 4,
+        "BLOCK_T": 16 if tokens <= 16 else tile.depth,
+        "num_warps": tile.num_warps if block_p * block_d > (2048 if product.wide else 1024) else 4,
         "num_stages": tile.num_stages,
     }
-    return form.GROUPS * cdiv(form.P, block_p) * cdiv(form.D, block_d), options
-
-
-@triton.jit
-def place(FORM: tl.constexpr, BLOCK_P: tl.constexpr, BLOCK_D: tl.constexpr) -> tuple[tl.tensor, ...]:
-    """This program's share of the samples, its tile's index, and the tile's group, rows and columns."""
-    tiles_p, tiles_d = (FORM.P + BLOCK_P - 1) // BLOCK_P, (FORM.D + BLOCK_D - 1) // BLOCK_D
-    tiles = FORM.GROUPS * tiles_p * tiles_d
-    part, index = tl.program_id(0) // tiles, tl.program_id(0) % tiles
-    group, tile = index // (tiles_p * tiles_d), index % (tiles_p * tiles_d)
-    # Neighbouring programs cover the narrower operand, which then stays in L2 while the wider one is read once.
-    if FORM.P > FORM.D:
-        tile_p, tile_d = tile // tiles_d, tile % tiles_d
-    else:
-        tile_p, tile_d = tile % tiles_p, tile // tiles_p
-    p, j = tile_p * BLOCK_P + tl.arange(0, BLOCK_P), tile_d * BLOCK_D + tl.arange(0, BLOCK_D)
-    return part, index, group, p, j
+    # The largest tile takes most of a multiprocessor's registers, and keeps it busy alone.
+    slots = _launch.MULTIPROCESSORS[arch] * (1 if block_p * block_d >= 128 * 128 else 2)
+    bands, band_rows = form.GROUPS * cdiv(form.P, block_p), block_p * (form.GROUPS == 1)
+    return Tiling(bands, cdiv(form.D, block_d), band_rows, slots, kind), options
 
 
 @triton.jit
@@ -144,7 +169,7 @@ def load_g(
     """Sample b's output gradients at tokens t and rows p, which broadcast to the tile. The rest is zero."""
     image, pixel = _image_and_pixel(t, g_sizes, FORM)
     token_offset = b * strides[0] + image * strides[1] + spatial_offset(pixel, g_sizes, strides)
-    return tl.load(g + token_offset + (group * FORM.P + p) * strides[2], is_token & (p < FORM.P), other=0.0)
+    return tl.load(g + token_offset + (group * FORM.P + p) * strides[2], is_token & (p < FORM.P_READ), other=0.0)
 
 
 @triton.jit
@@ -164,7 +189,7 @@ def load_x(
     image, pixel = _image_and_pixel(t, g_sizes, FORM)
     channel, tap = _channel_and_tap(j, FORM)
     column_offset = (group * (FORM.D // FORM.TAPS) + channel) * strides[2]
-    mask = is_token & (j < FORM.D)
+    mask = is_token & (j < FORM.D_READ)
     if FORM.POINTWISE:
         pixel_offset = pixel * strides[3]
     else:

@@ -12,15 +12,17 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from psg_kernels import _launch
+from psg_kernels import _launch, _staging
 from psg_kernels._device_functions import dot, unpack_strides, widen, write
-from psg_kernels._launch import cdiv, fit, launch, operand
+from psg_kernels._launch import cdiv, fit, launch, layout, operand
 from psg_kernels._pixels import is_flat, locate, spatial_offset
 from psg_kernels.linear_triton import outer_at
 from psg_kernels.product import Window
 
 # A depthwise program keeps one tile of sums in registers for each of its taps.
 _MAX_TAPS = 9
+# Tiles that follow a channels-last x scatter their stores, which only a long reduction makes up for.
+_TOKENS_WORTH_STAGING = 512
 
 
 def weight_grads(
@@ -57,6 +59,10 @@ def weight_grads(
         return
 
     arch = _launch.architecture(g.device)
+    if N * pixels >= _TOKENS_WORTH_STAGING:
+        copies = _staging.copies(layout(g), layout(x), math.prod(filter_sizes), groups, gathers=not pointwise)
+        g, x = copies.apply(g, x)
+        flat = is_flat(g)
     channels_last = x.stride(2) == 1 and x.shape[2] > 1
     if c_in == 1 and groups > 1:
         kernel = depthwise_kernel

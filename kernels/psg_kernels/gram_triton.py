@@ -1,5 +1,8 @@
 """Triton kernels for squared norms from the inner products of tokens. No T x T matrix is ever in memory."""
 
+import functools
+from typing import Any
+
 import torch
 import triton
 import triton.language as tl
@@ -8,36 +11,44 @@ from torch import Tensor
 from psg_kernels import _launch, gram
 from psg_kernels._device_functions import dot, unpack_strides, widen
 from psg_kernels._launch import cdiv, fit, launch, operand
-from psg_kernels._product_triton import describe, full_precision, load_g, load_x
+from psg_kernels._product_triton import Product, describe, full_precision, load_g, load_x
 from psg_kernels.product import Window
 
 _UNDERFLOW = tl.constexpr(gram.UNDERFLOW[torch.float32])
 _RUN = 256
+_SCAN = tl.constexpr(512 if _launch.INTERPRETED else 32)
 
 
 def square_norms(g: Tensor, x: Tensor, out: Tensor, *, window: Window) -> None:
     """`out[b] = (squared norm, mass)` for out [B, 2]: see gram.py."""
-    arguments, form, tokens, arch, kind = describe(g, x, window)
-    tile = _launch.GRAM_TILES[arch][kind]
+    product = describe(g, x, window)
+    parts, options = _plan(product)
+    written = _launch.destination(out, parts)
+    launch(gram_kernel, g.shape[0] * parts, *product.arguments(g, x), *operand(written), **options)
+    _launch.combine(written, out, accumulate=False)
+
+
+@functools.lru_cache(maxsize=1024)
+def _plan(product: Product) -> tuple[int, dict[str, Any]]:
+    """The programs of one sample, and the kernel's options."""
+    form, tokens, arch, kind, wide = product[:5]
+    tile, long = _launch.GRAM_TILES[arch][kind], _launch.LONG_GRAM_TILES.get((arch, kind))
+    if long and wide and tokens > long.rows:
+        tile = long
+    if arch != "interpreter" and not (wide and (form.POINTWISE or arch == "sm_90")):
+        # Gathers take an address for each element, which four warps have no room for.
+        tile = tile._replace(depth=min(tile.depth, 32) if form.POINTWISE else 16, num_warps=_launch.most_warps(arch))
     block_t = fit(tokens, tile.rows, 16)
     blocks = cdiv(tokens, block_t)
-    parts = form.GROUPS * blocks * (blocks + 1) // 2
-    written = _launch.destination(out, parts)
-    launch(
-        gram_kernel,
-        len(g) * parts,
-        *arguments,
-        *operand(written),
-        FORM=form,
-        BLOCK_T=block_t,
-        BLOCK_K=tile.depth if form.POINTWISE or arch == "interpreter" else 16,
-        RUN=8 * _RUN if kind == "half" else _RUN,  # a 16-bit dot adds 16 terms at a time
-        PRECISION="ieee" if kind == "half" else full_precision(arch, kind),
-        # Gathering patches takes an address for each element, which four warps have no room for.
-        num_warps=4 if block_t < tile.rows else tile.num_warps if form.POINTWISE else 8,
-        num_stages=tile.num_stages,
-    )
-    _launch.combine(written, out, accumulate=False)
+    return form.GROUPS * blocks * (blocks + 1) // 2, {
+        "FORM": form,
+        "BLOCK_T": block_t,
+        "BLOCK_K": fit(max(form.P, form.D), tile.depth, 16),
+        "RUN": 8 * _RUN if kind == "half" else _RUN,  # a 16-bit dot adds 16 terms at a time
+        "PRECISION": "ieee" if kind == "half" else full_precision(arch, kind),
+        "num_warps": tile.num_warps if block_t == tile.rows else 4,
+        "num_stages": tile.num_stages,
+    }
 
 
 def cross_terms(g: Tensor, x: Tensor, ids: Tensor, rows: Tensor, out: Tensor) -> None:
@@ -85,6 +96,50 @@ def _end_run(total: tl.tensor, run: tl.tensor, position: tl.tensor, RUN: tl.cons
 
 
 @triton.jit
+def _load(source: tl.tuple, t: tl.tensor, k: tl.tensor, OF_G: tl.constexpr, FORM: tl.constexpr) -> tl.tensor:
+    g, g_strides, x, x_strides, g_sizes, x_sizes, b, group, T = source
+    if OF_G:
+        values = load_g(g, g_strides, g_sizes, b, group, t, k, t < T, FORM)
+    else:
+        values = load_x(x, x_strides, g_sizes, x_sizes, b, group, t, k, t < T, FORM)
+    return values
+
+
+@triton.jit
+def _inner_products(
+    source: tl.tuple,
+    t: tl.tensor,
+    s: tl.tensor,
+    OF_G: tl.constexpr,
+    FORM: tl.constexpr,
+    BLOCK_K: tl.constexpr,
+    RUN: tl.constexpr,
+    PRECISION: tl.constexpr,
+) -> tl.tensor:
+    """Of g's or x's tokens t with its tokens s. Without s, of t with themselves, which are then loaded once."""
+    WIDTH: tl.constexpr = FORM.P if OF_G else FORM.D
+    k, total = tl.arange(0, BLOCK_K), tl.full((t.shape[0], t.shape[0]), 0.0, tl.float32)
+    run = total
+    for start in range(0, WIDTH, BLOCK_K):
+        left = _load(source, t, start + k[None, :], OF_G, FORM)
+        right = tl.trans(left) if s is None else _load(source, s, start + k[:, None], OF_G, FORM)
+        run = dot(left, right, run, PRECISION)
+        if WIDTH > RUN:
+            total, run = _end_run(total, run, start + BLOCK_K, RUN)
+    return total + run if WIDTH > RUN else run
+
+
+@triton.jit
+def _has_values(source: tl.tuple, t: tl.tensor, trace: tl.tensor, OF_G: tl.constexpr, FORM: tl.constexpr) -> tl.tensor:
+    """Whether any of g's or x's values at tokens t is not zero, given the sum of their squares, which may underflow."""
+    found = trace != 0
+    if not found:
+        for start in range(0, FORM.P if OF_G else FORM.D, _SCAN):
+            found |= tl.max(tl.abs(widen(_load(source, t, start + tl.arange(0, _SCAN)[None, :], OF_G, FORM)))) != 0
+    return found
+
+
+@triton.jit
 def gram_kernel(
     g: tl.tensor,
     g_codes: tl.tuple,
@@ -114,39 +169,24 @@ def gram_kernel(
     first, distance = pair % blocks, pair // blocks
     t = first * BLOCK_T + tl.arange(0, BLOCK_T)[:, None]
     s = (first + distance) % blocks * BLOCK_T + tl.arange(0, BLOCK_T)[None, :]
-    k, zeros = tl.arange(0, BLOCK_K), tl.full((BLOCK_T, BLOCK_T), 0.0, tl.float32)
+    source = g, g_strides, x, x_strides, g_sizes, x_sizes, b, group, T // FORM.TOKEN_UNIT * FORM.TOKEN_UNIT
 
-    gram_g, run = zeros, zeros
-    for start in range(0, FORM.P, BLOCK_K):
-        left = load_g(g, g_strides, g_sizes, b, group, t, start + k[None, :], t < T, FORM)
-        right = load_g(g, g_strides, g_sizes, b, group, s, start + k[:, None], s < T, FORM)
-        gram_g, run = _end_run(gram_g, dot(left, right, run, PRECISION), start + BLOCK_K, RUN)
-    gram_g += run
-    gram_x, run = zeros, zeros
-    for start in range(0, FORM.D, BLOCK_K):
-        left = load_x(x, x_strides, g_sizes, x_sizes, b, group, t, start + k[None, :], t < T, FORM)
-        right = load_x(x, x_strides, g_sizes, x_sizes, b, group, s, start + k[:, None], s < T, FORM)
-        gram_x, run = _end_run(gram_x, dot(left, right, run, PRECISION), start + BLOCK_K, RUN)
-    gram_x += run
-
-    terms = gram_g * gram_x
-    copies = tl.where(distance == 0, 1.0, 2.0).to(tl.float64)
-    mass = copies * tl.sum(tl.abs(terms)).to(tl.float64)
+    # The wider operand goes first, since it may need a second accumulator.
+    G_FIRST: tl.constexpr = FORM.P > FORM.D
     if distance == 0:
-        trace_g, trace_x = tl.sum(tl.where(t == s, gram_g, 0.0)), tl.sum(tl.where(t == s, gram_x, 0.0))
+        wider = _inner_products(source, t, None, G_FIRST, FORM, BLOCK_K, RUN, PRECISION)
+        narrower = _inner_products(source, t, None, not G_FIRST, FORM, BLOCK_K, RUN, PRECISION)
+        terms = wider * narrower
+        squares, mass = tl.sum(terms).to(tl.float64), tl.sum(tl.abs(terms)).to(tl.float64)
+        trace, other_trace = tl.sum(tl.where(t == s, wider, 0.0)), tl.sum(tl.where(t == s, narrower, 0.0))
         # Masked tokens have lost nothing to underflow, and must not look as if they had.
-        any_g, any_x = trace_g != 0, trace_x != 0
-        if not any_g:
-            for start in range(0, FORM.P, BLOCK_K):
-                values = load_g(g, g_strides, g_sizes, b, group, t, start + k[None, :], t < T, FORM)
-                any_g |= tl.max(tl.abs(widen(values))) != 0
-        if not any_x:
-            for start in range(0, FORM.D, BLOCK_K):
-                values = load_x(x, x_strides, g_sizes, x_sizes, b, group, t, start + k[None, :], t < T, FORM)
-                any_x |= tl.max(tl.abs(widen(values))) != 0
-        if any_g & any_x:
-            mass += (trace_g.to(tl.float64) + trace_x.to(tl.float64) + 1) * T * _UNDERFLOW
-    _store_pair(out, out_codes, OUT_UNITS, copies * tl.sum(terms).to(tl.float64), mass)
+        if _has_values(source, t, trace, G_FIRST, FORM) & _has_values(source, t, other_trace, not G_FIRST, FORM):
+            mass += (trace.to(tl.float64) + other_trace.to(tl.float64) + 1) * T * _UNDERFLOW
+    else:
+        terms = _inner_products(source, t, s, G_FIRST, FORM, BLOCK_K, RUN, PRECISION)
+        terms *= _inner_products(source, t, s, not G_FIRST, FORM, BLOCK_K, RUN, PRECISION)
+        squares, mass = 2 * tl.sum(terms).to(tl.float64), 2 * tl.sum(tl.abs(terms)).to(tl.float64)
+    _store_pair(out, out_codes, OUT_UNITS, squares, mass)
 
 
 @triton.jit(do_not_specialize=["T", "S"])

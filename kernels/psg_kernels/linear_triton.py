@@ -9,9 +9,12 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from psg_kernels import _channels, _launch
-from psg_kernels._device_functions import dot, unpack_strides, widen, write
-from psg_kernels._launch import cdiv, fit, launch, operand
+from psg_kernels import _channels, _launch, _staging
+from psg_kernels._device_functions import STREAM_STAGES, dot, unpack_strides, widen, write
+from psg_kernels._launch import cdiv, fit, launch, layout, operand
+
+# A tile with fewer rows cannot use Hopper's wgmma, so such a product (LoRA's first factor) is transposed.
+_WARP_GROUP_ROWS = 64
 
 
 def outer(g: Tensor, a: Tensor, out: Tensor, *, accumulate: bool) -> None:
@@ -31,8 +34,12 @@ def outer_at(fp32_precision: str, g: Tensor, a: Tensor, out: Tensor, *, accumula
         tiles, options = _plan_rank_one(arch, p, d)
         launch(rank_one_kernel, B * tiles, *operand(g), *operand(a), *operand(out), ACCUMULATE=accumulate, **options)
         return
+    if p < _WARP_GROUP_ROWS <= d:
+        g, a, out, p, d = a, g, out.mT, d, p
     kind = _launch.operand_kind(arch, g.dtype, fp32_precision)
-    tiles, parts, options = _plan_outer(arch, kind, T, p, d, g.stride(1) == 1 or a.stride(1) == 1)
+    g, a = _staging.copies(layout(g), layout(a), taps=1, groups=1, gathers=False).apply(g, a)
+    read = g.shape[2], a.shape[2]
+    tiles, parts, options = _plan_outer(arch, kind, T, p, d, read, g.stride(1) == 1 or a.stride(1) == 1)
     written = _launch.destination(out, parts)
     operands = (*operand(g), *operand(a), *operand(written))
     launch(outer_kernel, B * parts * tiles, *operands, ACCUMULATE=accumulate and parts == 1, **options)
@@ -62,14 +69,16 @@ def _plan_rank_one(arch: str, p: int, d: int) -> tuple[int, dict[str, Any]]:
 
 
 @functools.lru_cache(maxsize=1024)
-def _plan_outer(arch: str, kind: str, T: int, p: int, d: int, t_is_contiguous: bool) -> tuple[int, int, dict[str, Any]]:
+def _plan_outer(
+    arch: str, kind: str, T: int, p: int, d: int, read: tuple[int, int], t_is_contiguous: bool
+) -> tuple[int, int, dict[str, Any]]:
     tile = _launch.MATMUL_TILES[arch][kind]
     block_p, block_d = fit(p, tile.rows, 16), fit(d, tile.columns, 16)
     # Two depths only, so that sequences of every length share a few compiled kernels.
     block_t = 16 if T <= 16 else tile.depth
-    odd_rows = T % 2 if t_is_contiguous else p % 2 or d % 2
+    odd_rows = T % 2 if t_is_contiguous else read[0] % 2 or read[1] % 2
     if odd_rows and arch != "interpreter":
-        # Such rows (a vocabulary of 50257) are loaded element by element into registers, and a deep tile would spill.
+        # Such rows are loaded element by element into registers, and a deep tile would spill.
         block_t = min(block_t, 32)
     tiles = cdiv(p, block_p) * cdiv(d, block_d)
     parts, steps = _launch.split(cdiv(T, block_t), tiles)
@@ -79,6 +88,8 @@ def _plan_outer(arch: str, kind: str, T: int, p: int, d: int, t_is_contiguous: b
         "steps": _launch.loop_bound(steps),
         "P": p,
         "D": d,
+        "P_READ": read[0],
+        "D_READ": read[1],
         # A wide load needs a mask that is known to be the same across it.
         "T_UNIT": math.gcd(T, 8) if t_is_contiguous else 1,
         "BLOCK_P": block_p,
@@ -107,6 +118,8 @@ def outer_kernel(
     steps: tl.tensor,
     P: tl.constexpr,
     D: tl.constexpr,
+    P_READ: tl.constexpr,
+    D_READ: tl.constexpr,
     T_UNIT: tl.constexpr,
     BLOCK_P: tl.constexpr,
     BLOCK_D: tl.constexpr,
@@ -134,9 +147,10 @@ def outer_kernel(
     g_offsets, a_offsets = p * g_p + t[None, :] * g_t, t[:, None] * a_t + d * a_d
     remaining = (T // T_UNIT * T_UNIT - start).to(T.dtype)
     total = tl.full((BLOCK_P, BLOCK_D), 0.0, tl.float32)
+    tl.assume(steps > 0)  # with a path around the loop, Triton 3.6's ptxas waits for each wgmma
     for _ in range(steps):
-        g_tile = tl.load(g + g_offsets, (p < P) & (t[None, :] < remaining), other=0.0)
-        a_tile = tl.load(a + a_offsets, (t[:, None] < remaining) & (d < D), other=0.0)
+        g_tile = tl.load(g + g_offsets, (p < P_READ) & (t[None, :] < remaining), other=0.0)
+        a_tile = tl.load(a + a_offsets, (t[:, None] < remaining) & (d < D_READ), other=0.0)
         total = dot(g_tile, a_tile, total, PRECISION)
         g += BLOCK_T * g_t
         a += BLOCK_T * a_t
@@ -202,7 +216,7 @@ def channel_sum_kernel(
 
     g += part // parts * g_b + c * g_c
     total = tl.full((BLOCK_C, BLOCK_I), 0.0, tl.float32)
-    for offset in range(steps):
+    for offset in tl.range(steps, num_stages=STREAM_STAGES):
         step = part % parts * steps + offset
         o, i = step // steps_per_row, step % steps_per_row * BLOCK_I + tl.arange(0, BLOCK_I)[None, :]
         mask = (c < C) & (i < tl.where(o < outer, inner, 0))

@@ -5,7 +5,7 @@ import triton.language as tl
 from torch import Tensor
 
 from psg_kernels import _channels, _launch
-from psg_kernels._device_functions import unpack_strides, widen, write
+from psg_kernels._device_functions import STREAM_STAGES, unpack_strides, widen, write
 from psg_kernels._launch import launch, operand
 
 
@@ -97,7 +97,7 @@ def affine_grads_kernel(
         rstd += group * rstd_group
     weight_total = tl.full((BLOCK_C, BLOCK_I), 0.0, tl.float32)
     bias_total = tl.full((BLOCK_C, BLOCK_I), 0.0, tl.float32)
-    for offset in range(steps):
+    for offset in tl.range(steps, num_stages=STREAM_STAGES):
         step = part % parts * steps + offset
         o, i = step // steps_per_row, step % steps_per_row * BLOCK_I + tl.arange(0, BLOCK_I)[None, :]
         mask = (c < C) & (i < tl.where(o < outer, inner, 0))

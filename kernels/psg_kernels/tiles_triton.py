@@ -3,17 +3,23 @@
 One compiled kernel both measures and adds, so the tile that is scaled is bit for bit the one that was measured.
 """
 
+import functools
+from typing import Any
+
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from psg_kernels import _launch
-from psg_kernels._device_functions import dot, unpack_strides, weigh, widen, write
+from psg_kernels import _launch, _shares
+from psg_kernels._device_functions import dot, unpack_strides, weigh, widen
 from psg_kernels._launch import cdiv, launch, operand
-from psg_kernels._product_triton import cells, describe, full_precision, load_g, load_x, place, plan_tiles
+from psg_kernels._product_triton import Product, cells, describe, full_precision, load_g, load_x, plan_tiles
+from psg_kernels._shares import place, write_tile
 from psg_kernels.product import Window
 
+# Measuring needs no partial sums, so its samples are dealt out until there are this many programs a slot.
+_WAVES = 8
 _ABSENT = (None, None, None)
 
 
@@ -34,43 +40,59 @@ def reduce(
 
     See tiles.py. The kernel skips the other samples by itself, so nothing waits for the device.
     """
-    arguments, form, tokens, arch, kind = describe(g, x, window)
-    tile = _launch.SUM_TILES[arch][kind]
-    if (rows is not None or addend is not None) and arch != "interpreter":
-        tile = tile._replace(rows=64, columns=64)  # a third tile is in registers
-    tiles, options = plan_tiles(form, arch, tile)
-    parts, block_t = 1 if few else _launch.sample_parts(arch, tiles), 16 if tokens <= 16 else tile.depth
-    # An output that is not wanted keeps its type, so that there is one kernel.
-    tile_squares = weights.new_empty(0) if squares is None else weights.new_zeros(len(g), tiles)
-    if total is None:
-        written = g.new_empty(0, dtype=torch.float32)
+    product, B = describe(g, x, window, stage=not few), g.shape[0]
+    tiling, options = _plan(product, rows is not None or addend is not None)
+    steps, tiles = cdiv(product.tokens, options["BLOCK_T"]), tiling.tiles
+    if few:
+        shares = _shares.shares(tiling, tiling.bands, 1)
+    elif total is None:
+        shares = _shares.shares(tiling, 0, max(1, min(B, _WAVES * tiling.slots // tiles)))
     else:
-        written = total[None] if parts == 1 else total.new_zeros(parts, *total.shape)
+        shares = _shares.quickest(tiling, B, steps * options["BLOCK_T"])
+    # An output that is not wanted keeps its type, so that there is one kernel.
+    weights = weights.contiguous()
+    tile_squares = weights.new_empty((0,) if squares is None else (B, tiles))
+    out = g.new_empty((0,), dtype=torch.float32) if total is None else total
+    partial = out if total is None else _shares.partial_sums(total, shares)
     launch(
         tiles_kernel,
-        parts * tiles,
-        *arguments,
+        shares.programs,
+        *product.arguments(g, x),
         *(_ABSENT if rows is None else operand(rows)),
         None if ids is None else ids.contiguous(),
         0 if ids is None else ids.shape[1],
         *(_ABSENT if addend is None else operand(addend)),
-        weights.contiguous(),
+        weights,
+        weights if squares is None else squares,
+        0 if squares is None else squares.stride(0),
         tile_squares,
-        written,
-        len(g),
-        parts,
-        _launch.loop_bound(cdiv(tokens, block_t)),
+        out,
+        partial,
+        B,
+        *shares[1:],
+        _launch.loop_bound(steps),
         int(squares is not None),
         int(total is not None),
-        TILES=tiles,
-        BLOCK_T=block_t,
-        PRECISION="ieee" if kind == "half" else full_precision(arch, kind),
         **options,
     )
     if squares is not None:
-        torch.where(weights != 0, tile_squares.sum(1), squares, out=squares)
-    if total is not None and parts > 1:
-        _launch.combine(written, total[None], accumulate=True)
+        torch.sum(tile_squares, 1, out=squares)
+    if total is not None:
+        _shares.add_up(partial, total, shares, accumulate=True)
+
+
+@functools.lru_cache(maxsize=1024)
+def _plan(product: Product, has_more_terms: bool) -> tuple[_shares.Tiling, dict[str, Any]]:
+    arch, kind = product.arch, product.kind
+    tile = _launch.SUM_TILES[arch][kind]
+    if arch != "interpreter":
+        tile = tile._replace(depth=min(tile.depth, 32))  # measuring takes the registers of a deeper tile's addresses
+        if has_more_terms or not product.wide:
+            # A third tile is in registers, or an address for each element.
+            tile = tile._replace(rows=64, columns=64, num_warps=_launch.most_warps(arch))
+    tiling, options = plan_tiles(product, tile, kind)
+    precision = "ieee" if kind == "half" else full_precision(arch, kind)
+    return tiling, options | {"TILES": tiling.tiles, "PRECISION": precision}
 
 
 @triton.jit
@@ -92,7 +114,10 @@ def _sum_of_squares(tile: tl.tensor) -> tl.tensor:
     return tl.sum(scaled * scaled).to(tl.float64) * largest.to(tl.float64) * largest.to(tl.float64)
 
 
-@triton.jit(do_not_specialize=["S", "B", "parts", "steps", "measures", "adds"])
+_VARYING = ["S", "squares", "squares_b", "B", "whole_bands", "parts", "whole_rows", "steps", "measures", "adds"]
+
+
+@triton.jit(do_not_specialize=_VARYING, do_not_specialize_on_alignment=["squares"])
 def tiles_kernel(
     g: tl.tensor,
     g_codes: tl.tuple,
@@ -113,9 +138,14 @@ def tiles_kernel(
     ADDEND_UNITS: tl.constexpr,
     weights: tl.tensor,
     squares: tl.tensor,
+    squares_b: tl.tensor,
+    tile_squares: tl.tensor,
     out: tl.tensor,
+    partial: tl.tensor,
     B: tl.tensor,
+    whole_bands: tl.tensor,
     parts: tl.tensor,
+    whole_rows: tl.tensor,
     steps: tl.tensor,
     measures: tl.tensor,
     adds: tl.tensor,
@@ -127,7 +157,8 @@ def tiles_kernel(
     BLOCK_D: tl.constexpr,
 ) -> None:
     g_strides, x_strides = unpack_strides(g_codes, G_UNITS), unpack_strides(x_codes, X_UNITS)
-    part, index, group, p, j = place(FORM, BLOCK_P, BLOCK_D)
+    part, parts, index, group, p, j = place(whole_bands, parts, FORM, BLOCK_P, BLOCK_D)
+    T = T // FORM.TOKEN_UNIT * FORM.TOKEN_UNIT
     row, column, inside = cells(group, p, j, FORM)
 
     total = tl.full((BLOCK_P, BLOCK_D), 0.0, tl.float32)
@@ -148,11 +179,15 @@ def tiles_kernel(
             if addend is not None:
                 addend_b, addend_p, addend_d = unpack_strides(addend_codes, ADDEND_UNITS)
                 tile += widen(tl.load(addend + b * addend_b + row * addend_p + column * addend_d, inside, other=0.0))
+            tile = tl.where(inside, tile, 0.0)  # an infinite operand leaves NaN in the cells outside too
             if measures != 0:
-                # An infinite operand leaves NaN in the cells outside too.
-                tl.store(squares + b * TILES + index, _sum_of_squares(tl.where(inside, tile, 0.0)))
-            total += weigh(tile, weight)
-            found = 1
+                tl.store(tile_squares + b * TILES + index, _sum_of_squares(tile))
+            if adds != 0:
+                total += weigh(tile, weight)
+                found = 1
+        elif measures != 0:
+            # The tiles of a sample that is skipped add up to the value that it had.
+            tl.store(tile_squares + b * TILES + index, tl.where(index == 0, tl.load(squares + b * squares_b), 0.0))
         b += parts
-    if found * adds != 0:
-        write(out + (part.to(tl.int64) * (FORM.GROUPS * FORM.P) + row) * FORM.D + column, total, inside, True)
+    if (adds != 0) & ((found != 0) | (parts > 1)):
+        write_tile(out, partial, (part, parts, whole_rows), (row, column, inside), total, FORM, True)

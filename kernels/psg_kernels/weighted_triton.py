@@ -1,13 +1,17 @@
 """The Triton kernel for the weighted sum over samples of products, with the scaling fused in."""
 
+import functools
+from typing import Any
+
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from psg_kernels import _launch
-from psg_kernels._device_functions import dot, unpack_strides, weigh, widen, write
-from psg_kernels._launch import cdiv, launch, operand
-from psg_kernels._product_triton import cells, describe, full_precision, load_g, load_x, place, plan_tiles
+from psg_kernels import _launch, _shares
+from psg_kernels._device_functions import add_weighted, dot, unpack_strides, weigh, widen
+from psg_kernels._launch import cdiv, launch, loop_bound
+from psg_kernels._product_triton import Product, cells, describe, full_precision, load_g, load_x, plan_tiles
+from psg_kernels._shares import place, write_tile
 from psg_kernels.product import Window
 
 # A sample with fewer tokens would leave most of a dot's depth empty.
@@ -19,33 +23,41 @@ def product_sum(g: Tensor, x: Tensor, weights: Tensor, total: Tensor, *, window:
 
     A scaled operand is never rounded to 16 bits, which would move the sum by more than a clipping bound allows.
     """
-    arguments, form, tokens, arch, kind = describe(g, x, window)
-    packed = tokens < _SHORT
-    precision = full_precision(arch, kind) if packed or kind != "half" else "ieee"
-    tile = _launch.SUM_TILES[arch]["ieee" if packed else kind]
-    tiles, options = plan_tiles(form, arch, tile)
-    parts, block_t = _launch.sample_parts(arch, tiles), 16 if tokens == _SHORT else tile.depth
-    steps = cdiv(cdiv(len(g) * tokens, block_t), parts) if packed else cdiv(len(g), parts) * cdiv(tokens, block_t)
-    written = _launch.destination(total := total[None], parts)
+    product = describe(g, x, window)
+    tiling, options = _plan(product)
+    B, tokens, block_t = g.shape[0], product.tokens, options["BLOCK_T"]
+    # What is dealt out among a tile's programs, and the steps of each: single steps, or samples.
+    turns, steps = (cdiv(B * tokens, block_t), 1) if options["PACKED"] else (B, cdiv(tokens, block_t))
+    shares = _shares.quickest(tiling, turns, steps * block_t)
+    partial = _shares.partial_sums(total, shares)
     launch(
         product_sum_kernel,
-        parts * tiles,
-        *arguments,
+        shares.programs,
+        *product.arguments(g, x),
         weights.contiguous(),
-        *operand(written),
-        len(g),
-        _launch.loop_bound(steps),
-        PARTS=parts,
-        PACKED=packed,
-        BLOCK_T=block_t,
-        PRECISION=precision,
-        ACCUMULATE=accumulate and parts == 1,
+        total,
+        partial,
+        B,
+        *shares[1:],
+        loop_bound(turns * steps),
+        loop_bound(cdiv(turns, shares.parts) * steps),
+        ACCUMULATE=accumulate,
         **options,
     )
-    _launch.combine(written, total, accumulate)
+    _shares.add_up(partial, total, shares, accumulate)
 
 
-@triton.jit(do_not_specialize=["B", "steps"])
+@functools.lru_cache(maxsize=1024)
+def _plan(product: Product) -> tuple[_shares.Tiling, dict[str, Any]]:
+    arch, kind, packed = product.arch, product.kind, product.tokens < _SHORT
+    tile_kind = "ieee" if packed else kind
+    tile = _launch.SUM_TILES[arch][tile_kind]
+    tiling, options = plan_tiles(product, tile, tile_kind)
+    precision = full_precision(arch, kind) if packed or kind != "half" else "ieee"
+    return tiling, options | {"PACKED": packed, "PRECISION": precision} | ({"BLOCK_T": tile.depth} if packed else {})
+
+
+@triton.jit(do_not_specialize=["B", "whole_bands", "parts", "whole_rows", "whole_steps", "part_steps"])
 def product_sum_kernel(
     g: tl.tensor,
     g_codes: tl.tuple,
@@ -58,11 +70,13 @@ def product_sum_kernel(
     T: tl.tensor,
     weights: tl.tensor,
     out: tl.tensor,
-    out_codes: tl.tuple,
-    OUT_UNITS: tl.constexpr,
+    partial: tl.tensor,
     B: tl.tensor,
-    steps: tl.tensor,
-    PARTS: tl.constexpr,
+    whole_bands: tl.tensor,
+    parts: tl.tensor,
+    whole_rows: tl.tensor,
+    whole_steps: tl.tensor,
+    part_steps: tl.tensor,
     PACKED: tl.constexpr,
     BLOCK_T: tl.constexpr,
     PRECISION: tl.constexpr,
@@ -73,14 +87,13 @@ def product_sum_kernel(
 ) -> None:
     """Each sample has an accumulator that is scaled at its end. If PACKED, samples share a dot and g is scaled."""
     g_strides, x_strides = unpack_strides(g_codes, G_UNITS), unpack_strides(x_codes, X_UNITS)
-    out_part, out_p, out_d = unpack_strides(out_codes, OUT_UNITS)
-    part, _, group, p, j = place(FORM, BLOCK_P, BLOCK_D)
-    lanes = tl.arange(0, BLOCK_T)[:, None]
+    part, parts, _index, group, p, j = place(whole_bands, parts, FORM, BLOCK_P, BLOCK_D)
+    T, lanes = T // FORM.TOKEN_UNIT * FORM.TOKEN_UNIT, tl.arange(0, BLOCK_T)[:, None]
 
     total = tl.full((BLOCK_P, BLOCK_D), 0.0, tl.float32)
     if PACKED:
-        for step in range(steps):
-            token = (step * PARTS + part) * BLOCK_T + lanes
+        for step in range(whole_steps if parts == 1 else part_steps):
+            token = (step * parts + part) * BLOCK_T + lanes
             b, t = token // T, token % T
             weight = tl.load(weights + b, b < B, other=0.0)
             g_tile = load_g(g, g_strides, g_sizes, b, group, t, p[None, :], b < B, FORM)
@@ -89,16 +102,16 @@ def product_sum_kernel(
             total = dot(tl.trans(weigh(widen(g_tile), weight)), x_tile, total, PRECISION)
     else:
         # One loop over samples and tokens keeps the loads ahead of the dots from one sample to the next.
-        steps_per_sample = (T - 1) // BLOCK_T + 1
         tile = tl.full((BLOCK_P, BLOCK_D), 0.0, tl.float32)
-        for step in range(steps):
-            b, t = step // steps_per_sample * PARTS + part, step % steps_per_sample * BLOCK_T + lanes
+        b, start = part, 0
+        for _step in range(whole_steps if parts == 1 else part_steps):
+            t, ends_sample = start + lanes, start >= T - BLOCK_T
             is_token = t < tl.where(b < B, T, 0)
             g_tile = load_g(g, g_strides, g_sizes, b, group, t, p[None, :], is_token, FORM)
             x_tile = load_x(x, x_strides, g_sizes, x_sizes, b, group, t, j[None, :], is_token, FORM)
             tile = dot(tl.trans(g_tile), x_tile, tile, PRECISION)
-            if step % steps_per_sample == steps_per_sample - 1:
-                total += weigh(tile, tl.load(weights + tl.minimum(b, B - 1)))
+            if ends_sample:
+                total = add_weighted(total, tile, tl.load(weights + tl.minimum(b, B - 1)))
                 tile = tl.full((BLOCK_P, BLOCK_D), 0.0, tl.float32)
-    row, column, inside = cells(group, p, j, FORM)
-    write(out + part * out_part + row * out_p + column * out_d, total, inside, ACCUMULATE)
+            b, start = tl.where(ends_sample, b + parts, b), tl.where(ends_sample, 0, start + BLOCK_T)
+    write_tile(out, partial, (part, parts, whole_rows), cells(group, p, j, FORM), total, FORM, ACCUMULATE)

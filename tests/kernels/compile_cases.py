@@ -5,6 +5,8 @@ from typing import NamedTuple
 
 import torch
 
+from bench.kernels.calls import calls, meta
+from bench.kernels.shapes import LAYERS
 from psg_kernels import (
     conv_triton,
     dense_triton,
@@ -27,12 +29,8 @@ class Case(NamedTuple):
     wide_loads: bool = True  # some loads are of 16 bytes
     wide_stores: bool = False  # some stores are
     narrow_loads: bool = False  # some may be of 2 bytes
-
-
-def meta(*shape, dtype, channels_last=False):
-    axes = list(range(len(shape)))
-    order = [0, 1, *axes[3:], 2] if channels_last else axes
-    return torch.empty_permuted(shape, order, dtype=dtype, device="meta")
+    batch_size: int = 2
+    tuned: bool = False  # on sm_90, a step's dot overlaps the next step
 
 
 def outer(T, p, d, dtype, out_dtype=FP32, accumulate=False, time_first=False):
@@ -123,21 +121,22 @@ def weighted(operands):
     return run
 
 
-def tiles(operands, tied=False):
+def tiles(operands, tied=False, few=False):
     def run(B):
         g, x, window, shape = operands(B)
         weights, extra = meta(B, dtype=FP64), (None, None, None)
         if tied:
             extra = meta(B, 128, dtype=torch.int64), meta(B, 128, shape[1], dtype=FP32), meta(B, *shape, dtype=FP32)
         # Both uses must be one kernel, or the tile that is added might not be the one that was measured.
-        for outputs in ((weights, None), (None, meta(*shape, dtype=FP32))):
-            tiles_triton.reduce(g, x, *extra, weights, *outputs, window=window, few=False)
+        for outputs in ((meta(B, 2, dtype=FP64)[:, 1], None), (None, meta(*shape, dtype=FP32))):
+            tiles_triton.reduce(g, x, *extra, weights, *outputs, window=window, few=few)
 
     return run
 
 
-def stored(L, n, summed):
+def stored(L, values, summed):
     def run(B):
+        n = values + 8 * (B % 5)  # as when small gradients are pooled up to a size in bytes
         x, weights = meta(L, B, n, dtype=FP32).transpose(0, 1), meta(B, L, dtype=FP64)
         if summed:
             dense_triton.weighted_sum(x, weights, meta(L, n, dtype=FP32), accumulate=False)
@@ -152,11 +151,13 @@ CASES = {
     "linear_tf32": Case(outer(197, 768, 768, FP32), "tf32", tensor_cores=True),
     "linear_fp32": Case(outer(197, 768, 768, FP32)),
     "lora": Case(outer(2048, 4096, 8, FP16, FP16, time_first=True), tensor_cores=True),
-    "vocabulary": Case(outer(1024, 50257, 768, BF16), tensor_cores=True, narrow_loads=True),
+    "vocabulary": Case(outer(1024, 50257, 768, BF16), tensor_cores=True),
+    "narrow_rows": Case(outer(1024, 50257, 16, BF16), tensor_cores=True, wide_loads=False, narrow_loads=True),
     "mlp": Case(outer(1, 512, 784, FP32), wide_loads=False, wide_stores=True),
     "linear_bias": Case(channel_sum(1024, 3072, 1, BF16)),
     "conv_bias": Case(channel_sum(1, 64, 56 * 56, FP16)),
-    "conv_bf16": Case(conv(128, 128, (28, 28), 3, BF16), tensor_cores=True, narrow_loads=True),
+    "conv_bf16": Case(conv(128, 128, (28, 28), 3, BF16), tensor_cores=True),
+    "conv_gathered": Case(conv(128, 128, (16, 16), 3, BF16), tensor_cores=True, narrow_loads=True),
     "conv_channels_last": Case(conv(128, 256, (28, 28), 3, FP16, stride=2, channels_last=True), tensor_cores=True),
     "conv_pointwise": Case(conv(512, 128, (28, 28), 1, BF16), tensor_cores=True),
     "conv_stem_tf32": Case(conv(3, 64, (224, 224), 7, FP32, stride=2), "tf32", tensor_cores=True),
@@ -169,15 +170,54 @@ CASES = {
     "embedding_sum": Case(rows_sum(1024, 50257, 768)),
     "gram_bf16": Case(gram(tokens(128, 3072, 768, BF16)), tensor_cores=True),
     "gram_tf32": Case(gram(tokens(197, 768, 768, FP32)), "tf32", tensor_cores=True),
-    "gram_conv": Case(gram(pixels(512, 512, 7, 3, BF16)), tensor_cores=True, wide_loads=False, narrow_loads=True),
+    "gram_conv": Case(gram(pixels(512, 512, 7, 3, BF16)), tensor_cores=True),
     "cross_terms": Case(cross(128, 50257, 768, BF16), "tf32", tensor_cores=True, narrow_loads=True),
     "sum_bf16": Case(weighted(tokens(128, 3072, 768, BF16)), tensor_cores=True),
     "sum_one_token": Case(weighted(tokens(1, 4096, 4096, FP32))),
     "sum_conv": Case(weighted(pixels(256, 256, 14, 3, FP16, channels_last=True)), tensor_cores=True),
     "sum_conv_tf32": Case(weighted(pixels(512, 512, 4, 3, FP32)), "tf32", tensor_cores=True),
     "tiles_bf16": Case(tiles(tokens(1024, 768, 768, BF16)), tensor_cores=True),
-    "tiles_tied": Case(tiles(tokens(128, 50257, 768, BF16), tied=True), tensor_cores=True, narrow_loads=True),
-    "tiles_conv": Case(tiles(pixels(128, 128, 28, 3, BF16)), tensor_cores=True, wide_loads=False, narrow_loads=True),
+    "tiles_tied": Case(tiles(tokens(128, 50257, 768, BF16), tied=True, few=True), tensor_cores=True, narrow_loads=True),
+    "tiles_conv": Case(tiles(pixels(128, 128, 28, 3, BF16)), tensor_cores=True),
+    "tiles_gathered": Case(
+        tiles(pixels(128, 128, 28, 3, BF16), few=True), tensor_cores=True, wide_loads=False, narrow_loads=True
+    ),
     "stored_norms": Case(stored(25, 768, summed=False)),
     "stored_sum": Case(stored(25, 768, summed=True)),
 }
+
+
+def layer_call(layer, kernel, dtype):
+    def run(B):
+        call = calls(layer._replace(batch_size=B), dtype)[kernel]
+        call.kernel.launch(*call.inputs, *call.outputs, **call.options)
+
+    return run
+
+
+# Every call that the kernel benchmark times, as "layer/kernel/dtype".
+LAYER_CASES = {
+    f"{name}/{kernel}/{label}": Case(layer_call(layer, kernel, dtype), precision, batch_size=layer.batch_size)
+    for label, dtype, precision in (("bf16", BF16, "ieee"), ("fp32", FP32, "ieee"), ("tf32", FP32, "tf32"))
+    for name, layer in LAYERS.items()
+    for kernel, call in calls(layer, dtype).items()
+    if call.flops or label != "tf32"
+}
+
+# The matmuls that take most of these models' time on an H100: the least volume of a tile, and the least share of
+# their waves that the programs fill.
+TUNED = {
+    "gpt2-128 qkv/weighted.product_sum/bf16": (128 * 128 * 64, 0.8),
+    "gpt2-128 head/linear.outer/bf16": (128 * 128 * 64, 0.95),
+    "gpt2-128 head/gram.square_norms/bf16": (64 * 128, 0.7),
+    "gpt2-128 head/weighted.product_sum/bf16": (128 * 128 * 64, 0.95),
+    "gpt2-1024 mlp/gram.square_norms/bf16": (128 * 64, 0.85),
+    "gpt2-1024 projection/tiles.reduce/bf16": (128 * 128 * 32, 0.8),
+    "bert mlp/weighted.product_sum/bf16": (128 * 128 * 64, 0.95),
+    "resnet18 3x3 at 32/conv.weight_grads/bf16": (64 * 128 * 32, 0.9),
+    "resnet50 3x3 at 14/gram.square_norms/bf16": (128 * 64, 0.7),
+    "resnet50 3x3 at 14/weighted.product_sum/bf16": (128 * 64 * 32, 0.8),
+    "resnet50 1x1 at 7/weighted.product_sum/bf16": (128 * 128 * 64, 0.95),
+    "llama lora A/linear.outer/bf16": (128 * 16 * 64, 0.45),
+}
+LAYER_CASES |= {name: LAYER_CASES[name]._replace(tensor_cores=True, tuned=True) for name in TUNED}

@@ -5,7 +5,9 @@
 TRITON_INTERPRET must be unset. This uses Triton's private API.
 """
 
+import collections
 import contextlib
+import itertools
 import json
 import re
 import subprocess
@@ -19,11 +21,12 @@ import triton
 from triton.backends.compiler import GPUTarget
 from triton.runtime import JITFunction, driver
 
-from tests.kernels.compile_cases import CASES
+from psg_kernels._launch import MULTIPROCESSORS
+from tests.kernels.compile_cases import CASES, LAYER_CASES
 from tests.kernels.harness import tiles_of
 
-# The first is compiled. The others differ in all that Triton specialises on, and pass a grid's limit of 65535.
-BATCH_SIZES = [2, 1, 3, 16, 70001]
+# These follow a case's own. They differ in all that Triton specialises on, and pass a grid's limit of 65535.
+BATCH_SIZES = [1, 3, 16, 70001]
 
 NVIDIA_INSTRUCTIONS = {
     "tensor_cores": r"\b(?:mma\.sync|wgmma\.mma_async|tcgen05\.mma)",
@@ -31,6 +34,7 @@ NVIDIA_INSTRUCTIONS = {
     "wide_loads": r"ld\.global\S*\.(?:v4\.b32|v2\.b64|v8\.b32)|cp\.async\.c[ag]\S* [^;]*\], (?:0x10|16)\b",
     "wide_stores": r"st\.global\S*\.(?:v4\.b32|v2\.b64|v8\.b32)",
     "narrow_loads": r"ld\.global\.b16",
+    "async_copies": r"\bcp\.async\.c[ag]",
     "atomics": r"\b(?:atom|red)\.global",
 }
 AMD_INSTRUCTIONS = {
@@ -44,7 +48,7 @@ AMD_INSTRUCTIONS = {
 
 @contextlib.contextmanager
 def compile_only(arch):
-    """Makes every launch compile for `arch` instead of running. Yields a list of (compiled kernel, grid)."""
+    """Makes every launch compile for `arch` instead of running. Yields a list of (compiled kernel, grid, keywords)."""
     target = GPUTarget("hip", arch, 64) if arch.startswith("gfx") else GPUTarget("cuda", int(arch[3:]), 32)
     # Triton keeps a target for each device, so each architecture poses as a device of its own.
     fake = SimpleNamespace(
@@ -53,7 +57,7 @@ def compile_only(arch):
     launches, run = [], JITFunction.run
 
     def compile_instead(kernel, *args, grid, warmup, **kwargs):
-        launches.append((run(kernel, *args, grid=grid, warmup=True, **kwargs), grid))
+        launches.append((run(kernel, *args, grid=grid, warmup=True, **kwargs), grid, kwargs))
 
     with (
         mock.patch.object(driver, "_active", fake),
@@ -79,39 +83,83 @@ def racy(kernel):
     return too_few and bool(re.search(r"pendings = [1-9]", ir))
 
 
+def inspect_cubin(kernel, option):
+    with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
+        file.write(kernel.asm["cubin"])
+        file.flush()
+        command = [triton.knobs.nvidia.cuobjdump.path, option, file.name]
+        return subprocess.run(command, capture_output=True, text=True, check=True).stdout
+
+
+def dots_overlap(kernel):
+    """Whether a step's wgmma is left in flight. Where ptxas doubts that this is safe, it puts a full wait first."""
+    waits = re.findall(r"HGMMA|(?<=DEPBAR.LE gsb0, )0x\d", inspect_cubin(kernel, "-sass"))
+    return ("HGMMA", "0x1") in itertools.pairwise(waits)
+
+
 def machine_code_facts(kernel):
     if "amdgcn" in kernel.asm:
         code, instructions = kernel.asm["amdgcn"], AMD_INSTRUCTIONS
         fields = {"registers": r"\.vgpr_count:\s+(\d+)", "spills": r"\.vgpr_spill_count:\s+(\d+)"}
     else:
-        with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
-            file.write(kernel.asm["cubin"])
-            file.flush()
-            usage = subprocess.check_output([triton.knobs.nvidia.cuobjdump.path, "-res-usage", file.name], text=True)
         # Instructions are read from the PTX, because disassembling takes as long as compiling.
-        code, instructions = usage + kernel.asm["ptx"], NVIDIA_INSTRUCTIONS
+        code, instructions = inspect_cubin(kernel, "-res-usage") + kernel.asm["ptx"], NVIDIA_INSTRUCTIONS
         fields = {"registers": r"REG:(\d+)", "spills": r"STACK:(\d+)"}
     facts = {name: int(re.search(pattern, code)[1]) for name, pattern in fields.items()}
+    if facts["spills"] and "cubin" in kernel.asm and not re.search(r"\bSTL\b", inspect_cubin(kernel, "-sass")):
+        facts["spills"] = 0  # ptxas may reserve a frame and store nothing in it
     return facts | {name: len(re.findall(pattern, code)) for name, pattern in instructions.items()}
 
 
+def load_widths(ptx):
+    """The widths in bytes that each bring a twentieth or more of what the code loads. A few scalars do not count."""
+    widths = [int(size, 0) for size in re.findall(r"cp\.async\.c[ag]\S* [^;]*?\], (0x\w+|\d+)", ptx)]
+    loads = re.findall(r"ld\.global\S*?(?:\.v(\d))?\.[bfu](\d+)\b", ptx)
+    counts = collections.Counter(widths + [int(lanes or 1) * int(bits) // 8 for lanes, bits in loads])
+    total = sum(width * count for width, count in counts.items())
+    return sorted(
+        (width for width, count in counts.items() if (count > 2 or width == 16) and 20 * width * count >= total),
+        reverse=True,
+    )
+
+
+def stages(kernel):
+    """A loop's own number, or else the launch's."""
+    return max(map(int, re.findall(r"tt.num_stages = (\d+)", kernel.asm["ttir"])), default=kernel.metadata.num_stages)
+
+
+def blocks_per_sm(registers, shared, warps):
+    """On an H100. Registers go to warps in units of 256, and each block takes 1 KB of shared memory more."""
+    warps_that_fit = min(64, 65536 // 4 // (-(-registers // 8) * 256) * 4)
+    return min(32, warps_that_fit // warps, 228 * 1024 // (shared + 1024))
+
+
 def report(arch, name):
-    case = CASES[name]
+    case = CASES.get(name) or LAYER_CASES[name]
     torch.backends.cuda.matmul.fp32_precision = torch.backends.cudnn.conv.fp32_precision = case.precision
     with compile_only(arch) as launches:
-        for B in BATCH_SIZES:
+        for B in (case.batch_size, *BATCH_SIZES):
             case.run(B)
-    kernel = launches[0][0]
+    kernel, grid, keywords = launches[0]
+    facts = machine_code_facts(kernel)
+    if "ptx" in kernel.asm:
+        facts["load_widths"] = load_widths(kernel.asm["ptx"])
+        facts["stages"] = stages(kernel) if facts["async_copies"] else 1
+    if arch == "sm_90":
+        facts["blocks_per_sm"] = blocks_per_sm(facts["registers"], kernel.metadata.shared, kernel.metadata.num_warps)
+        facts["waves"] = grid[0] / (MULTIPROCESSORS[arch] * facts["blocks_per_sm"])
+        facts["dots_overlap"] = case.tuned and dots_overlap(kernel)
     return {
         "arch": arch,
         "case": name,
         "kernel": kernel.name,
-        "variants": len({compiled.hash for compiled, _ in launches}),
-        "grids": [grid for _, grid in launches],
+        "tile": [size for key, size in keywords.items() if key.startswith("BLOCK")],
+        "variants": len({compiled.hash for compiled, *_ in launches}),
+        "grids": [grid for _, grid, _ in launches],
         "shared": kernel.metadata.shared,
         "racy": racy(kernel),
         "tf32": "inputPrecision = tf32" in kernel.asm["ttir"],
-        **machine_code_facts(kernel),
+        **facts,
     }
 
 

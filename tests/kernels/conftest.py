@@ -24,6 +24,21 @@ def gpu_tiles():
 
 
 @pytest.fixture
+def staged(monkeypatch):
+    """A list that gains the number of channels of each operand that is copied, and those of its copy."""
+    from psg_kernels import _staging
+
+    seen, stage = [], _staging._staged
+
+    def recording(x):
+        seen.append((x.shape[2], (copy := stage(x)).shape[2]))
+        return copy
+
+    monkeypatch.setattr(_staging, "_staged", recording)
+    return seen
+
+
+@pytest.fixture
 def split_reductions(monkeypatch):
     """A list that gains, for each result of a reduction, the number of parts that it is computed in."""
     from psg_kernels import _launch

@@ -2,6 +2,7 @@
 
 import ast
 import json
+import math
 import os
 import subprocess
 import sys
@@ -12,11 +13,14 @@ import pytest
 pytest.importorskip("triton")
 
 import psg_kernels
-from tests.kernels.compile_cases import CASES
+from tests.kernels.compile_cases import CASES, LAYER_CASES, TUNED
 
 SHARED_MEMORY_KB = {"sm_80": 163, "sm_86": 99, "sm_90": 227, "sm_100": 227, "gfx942": 64}
 # sm_86 runs sm_80's instructions, and only its matmul tiles differ.
 TARGETS = [(arch, name) for arch in SHARED_MEMORY_KB for name in CASES if arch != "sm_86" or name == "linear_bf16"]
+TARGETS += [("sm_90", name) for name in TUNED]
+# Their sums are too short or too irregular to load ahead, or their operands come 2 bytes at a time.
+UNPIPELINED = {"mlp", "depthwise", "depthwise_channels_last", "embedding", "embedding_sum", "tiles_gathered"}
 
 
 def reports():
@@ -28,7 +32,8 @@ def reports():
     return dict(zip(TARGETS, map(json.loads, done.stdout.splitlines()), strict=True))
 
 
-def problems(arch, case, report):
+def problems(arch, name, report):
+    case = CASES.get(name) or LAYER_CASES[name]
     # AMD's matrix cores take true fp32, and the launchers never ask them for tf32.
     tf32 = case.precision == "tf32" and arch.startswith("sm_")
     requirements = {
@@ -44,14 +49,22 @@ def problems(arch, case, report):
         "has no 16-byte loads": report["wide_loads"] or not case.wide_loads,
         "has no 16-byte stores": report["wide_stores"] or not case.wide_stores,
         "has 2-byte loads": case.narrow_loads or not report["narrow_loads"],
+        "does not load ahead": arch != "sm_90" or name in UNPIPELINED or report["stages"] >= 3,
     }
+    if name in TUNED:
+        volume, share = TUNED[name]
+        requirements |= {
+            "has small tiles": math.prod(report["tile"]) >= volume,
+            "leaves multiprocessors idle": report["waves"] / math.ceil(report["waves"]) >= share,
+            "waits for each dot": report["dots_overlap"],
+        }
     return [problem for problem, met in requirements.items() if not met]
 
 
 # One test for all targets, so that pytest-xdist does not compile them again in each worker.
 def test_compiled_code():
     by_target = reports()
-    found = {(arch, name): problems(arch, CASES[name], by_target[arch, name]) for arch, name in TARGETS}
+    found = {(arch, name): problems(arch, name, by_target[arch, name]) for arch, name in TARGETS}
     assert {target: problem for target, problem in found.items() if problem} == {}
     for arch in SHARED_MEMORY_KB.keys() - {"sm_86"}:
         assert {by_target[arch, name]["kernel"] for name in CASES} == entry_kernels()

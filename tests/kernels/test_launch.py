@@ -10,8 +10,12 @@ import torch
 
 pytest.importorskip("triton")
 
+from torch.utils._python_dispatch import TorchDispatchMode
+from triton.runtime.jit import KernelInterface
+
 from psg_kernels import _launch, conv_triton, linear_triton
-from tests.kernels.harness import DEVICE, fp32_precision, output, random
+from tests.kernels.compile_cases import CASES, LAYER_CASES
+from tests.kernels.harness import DEVICE, fp32_precision, output, random, tiles_of
 
 PLAIN_CONV = {"stride": (1,), "padding": (0,), "dilation": (1,), "groups": 1, "accumulate": False}
 
@@ -86,6 +90,39 @@ def test_rounding_keeps_nan_and_infinity(gpu_tiles, out_dtype):
     with fp32_precision(matmul="tf32", conv="ieee"):
         linear_triton.outer(g[None], random((1, 2, 1)).fill_(1), out, accumulate=False)
     assert out[0, 0].isnan() and out[0, 1] == torch.inf
+
+
+class DeviceWork(TorchDispatchMode):
+    """Lists the ops that would launch something. Its tensors are meta ones, whose values cannot be read."""
+
+    def __init__(self):
+        super().__init__()
+        self.launches = []
+
+    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+        result = op(*args, **(kwargs or {}))
+        tensors = [*args, *(result if isinstance(result, tuple) else [result])]
+        assert all(x.is_meta for x in tensors if torch.is_tensor(x)), f"{op} uses the host's memory"
+        if not (op.is_view or "empty" in op.__name__):
+            self.launches.append(op.overloadpacket.__name__)
+        return result
+
+    def kernel(self, *args, **options):
+        assert all(x.is_meta for x in args if torch.is_tensor(x))
+        self.launches.append("kernel")
+
+
+def test_launchers_can_be_captured_in_a_graph_and_launch_little(monkeypatch):
+    work, found = DeviceWork(), {}
+    monkeypatch.setattr(KernelInterface, "__getitem__", lambda kernel, grid: work.kernel)
+    with tiles_of("sm_90"), work:
+        for name, case in (CASES | LAYER_CASES).items():
+            work.launches = found[name] = []
+            case.run(case.batch_size)
+    assert all("kernel" in launches for launches in found.values())
+    assert found["gpt2-128 qkv/weighted.product_sum/bf16"] == ["kernel"]
+    assert found["bert mlp/gram.square_norms/bf16"] == found["bert mlp/weighted.product_sum/bf16"] == ["kernel", "sum"]
+    assert found["tiles_tied"] == ["kernel", "sum", "kernel"]
 
 
 def test_a_conv_axis_past_int32_is_refused():

@@ -10,6 +10,7 @@ from hypothesis import strategies as st
 pytest.importorskip("triton")
 
 from psg_kernels import (
+    _shares,
     dense,
     dense_triton,
     embedding,
@@ -116,6 +117,61 @@ def test_layouts(layout):
 @pytest.mark.parametrize("shape", [(2, 130, 9, 20), (1, 200, 7, 5), (2, 17, 131, 140), (37, 3, 70, 5)], ids=str)
 def test_several_tiles(gpu_tiles, shape):
     check_linear(*shape, torch.bfloat16)
+
+
+def test_staged_operands(gpu_tiles, staged):
+    check_linear(2, 17, 67, 131, torch.bfloat16)
+    assert staged == [(67, 128), (131, 192)] * 3
+    staged.clear()
+    check_conv(2, 1, 64, 8, (5, 5), Window((3, 3), (1, 1), (1, 1), (1, 1)), torch.half, few=True)
+    assert staged == [(64, 64), (8, 8)] * 2  # the tile kernel has too little to do
+    staged.clear()
+    check_conv(2, 2, 128, 16, (3, 4), Window((3, 3), (1, 1), (1, 1), (1, 1), 2))
+    assert staged == [(16, 16)] * 3
+
+
+@pytest.mark.parametrize("size", [(2, 9), (3, 4), (5, 8)], ids=str)
+def test_tokens_that_are_loaded_several_at_a_time(gpu_tiles, size):
+    check_conv(2, 1, 5, 3, size, Window((1, 1), (1, 1), (0, 0), (1, 1)), torch.half)
+
+
+@pytest.mark.parametrize("accumulate", [False, True])
+@pytest.mark.parametrize(("T", "p", "d"), [(17, 131, 70), (17, 130, 140), (11, 70, 131)])
+def test_whole_and_shared_tiles_in_one_launch(gpu_tiles, monkeypatch, T, p, d, accumulate):
+    def all_but_the_last_band(tiling, samples, tokens):
+        assert tiling.bands > 1
+        return _shares.shares(tiling, tiling.bands - 1, 2)
+
+    monkeypatch.setattr(_shares, "quickest", all_but_the_last_band)
+    check_linear(3, T, p, d, accumulate=accumulate)
+
+
+@pytest.mark.parametrize(
+    ("bands", "width", "band_rows", "samples", "expected"),
+    [
+        (24, 6, 128, 64, (22, 11)),  # 132 whole tiles, then 12 in 132 parts
+        (22, 6, 128, 64, (22, 1)),
+        (6, 6, 128, 64, (0, 3)),
+        (6, 6, 128, 1, (6, 1)),
+        (24, 6, 0, 256, (0, 8)),  # with groups, all tiles are shared or none
+    ],
+)
+def test_tiles_are_shared_so_that_no_wave_is_nearly_empty(bands, width, band_rows, samples, expected):
+    assert _shares.quickest(_shares.Tiling(bands, width, band_rows, 132, "half"), samples, 128)[1:3] == expected
+
+
+def test_a_strided_total_is_refused():
+    g, total = random((2, 3, 4)), output((4, 4)).T
+    with pytest.raises(ValueError, match="must be contiguous"):
+        weighted_triton.product_sum(g, g, weights_for(2), total, window=LINEAR, accumulate=False)
+
+
+def test_a_sample_that_is_skipped_keeps_its_squared_norm(gpu_tiles):
+    g, x, found = random((3, 4, 70)), random((3, 4, 70)), weights_for(3, 2)
+    before, weights = found.clone(), torch.tensor([0, 1, 0], dtype=F64, device=DEVICE)
+    tiles_triton.reduce(g, x, None, None, None, weights, found[:, 1], None, window=LINEAR, few=True)
+    assert (found != before).nonzero().tolist() == [[1, 1]]
+    torch.testing.assert_close(exact(found[1, 1]), squares_of(gradients(g, x, LINEAR))[1], rtol=1e-5, atol=0)
 
 
 @pytest.mark.parametrize("dead", ["padding", "all but one", "all", "tail", "first columns"])
