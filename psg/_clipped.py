@@ -165,10 +165,10 @@ class _Clipper(Measurer):
 
 
 def _laid_out(total: Tensor | None, parameter: Tensor) -> Tensor:
-    """A sum with its parameter's strides, as fused optimisers expect of a gradient."""
+    """A sum with its parameter's strides, as fused optimisers expect of a gradient. To autograd it is no view."""
     if parameter.layout is torch.strided and not parameter.is_contiguous():
         result = torch.zeros_like(parameter, dtype=wide(parameter.dtype))
         return result if total is None else result.copy_(total)
-    return (
-        torch.zeros(parameter.shape, dtype=wide(parameter.dtype), device=parameter.device) if total is None else total
-    )
+    if total is None:
+        return torch.zeros(parameter.shape, dtype=wide(parameter.dtype), device=parameter.device)
+    return total.data

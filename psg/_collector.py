@@ -26,6 +26,8 @@ from psg_kernels._precision import full_precision
 class Collector(FactorSink):
     """Hands each parameter's terms to `_take` or `_take_ranges`. What they find counts once `_commit` is called."""
 
+    keeps = True
+
     def __init__(self, job: Job, backend: Backend) -> None:
         super().__init__(backend)
         self.job = job

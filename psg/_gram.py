@@ -53,7 +53,7 @@ class _Gram(Collector):
         super().begin(rows)
         self._taken: dict[str, list[Range]] = {}
         self._small: list[Tensor] = []
-        if not self._done:  # anew, since a pass over the whole batch may have failed midway
+        if rows and not self._done:  # anew, since a pass over the whole batch may have failed midway
             self._result = self.zeros(self.job.samples.size, self.job.samples.size)
 
     def _take(self, name: str, terms: Terms) -> None:

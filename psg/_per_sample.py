@@ -1,6 +1,7 @@
 """`per_sample_grads`: materialises each gradient as soon as the backward pass reaches its layer."""
 
 import contextlib
+import itertools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -79,7 +80,7 @@ class _Materialiser(FactorSink):
 
     def begin(self, rows: Sequence[int]) -> None:
         starts = [i for i in range(len(rows)) if i == 0 or rows[i] != rows[i - 1] + 1]
-        bounds = zip(starts, [*starts[1:], len(rows)], strict=True)
+        bounds = itertools.pairwise([*starts, len(rows)])
         self._runs = [(slice(start, stop), slice(rows[start], rows[stop - 1] + 1)) for start, stop in bounds]
         self._written = set()
         self._backlog = Backlog(self._job.parameters, self.backend, self._job.device)
@@ -109,7 +110,7 @@ class _Materialiser(FactorSink):
                     if name in self._result or len(losses) < self._job.samples.size:
                         self.add(name, gradient)
                     else:
-                        self._result[name] = gradient
+                        self._result[name] = gradient.data  # which is no view in autograd's eyes
                         self._written.add(name)
         unused = (name for name in self._job.parameters if name not in self._written)
         self._unused += [(name, rows) for name in unused for _, rows in self._runs]

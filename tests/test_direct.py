@@ -1,5 +1,9 @@
 """The short way through a model's pass: layers without stand-ins, and like layers reduced as one."""
 
+import functools
+import gc
+import weakref
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -8,12 +12,15 @@ from hypothesis import strategies as st
 from torch import nn
 
 import psg
+from psg.transforms.ledger import Ledger
 from psg.transforms.weights import StandIns
 from tests.layers import LAYERS, build
 from tests.oracle import Net, check, loop, probed
 from tests.reductions.harness import check_all, loop_allowed, matrix
 
 pytestmark = pytest.mark.filterwarnings("ignore:Using padding='same'")
+
+clipped_grads = functools.partial(psg.clipped_grads, max_grad_norm=1.0)
 
 
 class Transposed(nn.Linear):
@@ -111,7 +118,93 @@ def test_an_option_that_differs_between_samples():
         check(model, (torch.randn(3, 4, 6).double(), torch.tensor([1, 2, 1])), probed)
 
 
-@pytest.mark.parametrize(("rate", "training"), [(0.0, True), (0, False), (0.5, False), (1.0, False)])
-def test_idle_dropout_returns_its_input(rate, training):
-    x = torch.randn(3, requires_grad=True)
-    assert F.dropout(x, rate, training) is x
+def test_another_mode_still_sees_dropout_that_is_switched_off():
+    class Doubling(torch.overrides.TorchFunctionMode):
+        def __torch_function__(self, func, types, args=(), kwargs=None):
+            return args[0] * 2 if func is F.dropout else func(*args, **(kwargs or {}))
+
+    with Doubling():
+        check(nn.Sequential(nn.Linear(4, 4), nn.Dropout()).double().eval(), (torch.randn(3, 4).double(),), probed)
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit")
+@pytest.mark.parametrize("part", [nn.Tanh, lambda: nn.Linear(4, 4)])
+def test_a_traced_module(part):
+    x = torch.randn(3, 4).double()
+    with loop_allowed():
+        check_everything(nn.Sequential(nn.Linear(4, 4).double(), torch.jit.trace(part().double(), x[:1])), (x,))
+
+
+class Spending(torch.autograd.Function):
+    """Its backward works in the memory of its input, as fused kernels do."""
+
+    @staticmethod
+    def forward(ctx, x):
+        ctx.save_for_backward(x)
+        return x.exp()
+
+    @staticmethod
+    def backward(ctx, grad):
+        return ctx.saved_tensors[0].data.exp_().mul_(grad)
+
+
+def with_hook(self, x):
+    y = (hidden := self.a(x)) * 2
+    hidden.register_hook(lambda grad: y.data.zero_()[0, 0] + grad)
+    return self.b(y)
+
+
+def with_function(self, x):
+    spent = Spending.apply(hidden := self.a(x))
+    return spent + self.b(hidden)
+
+
+@pytest.mark.parametrize("size", [4, 200])
+@pytest.mark.parametrize("forward", [with_hook, with_function])
+def test_backward_code_may_reuse_the_input_of_a_later_layer(forward, size):
+    with loop_allowed():
+        model = Net(forward, a=nn.Linear(size, size), b=nn.Linear(size, size)).double()
+        check_everything(model, (torch.randn(3, size).double(),))
+
+
+@pytest.mark.parametrize("size", [4, 300])
+def test_autograd_switched_on_in_inference_mode(size):
+    def forward(self, x):
+        with torch.inference_mode(), torch.enable_grad():
+            constant = self.a(x)
+        return self.b(x) + constant
+
+    with loop_allowed():
+        check(
+            Net(forward, a=nn.Linear(size, size), b=nn.Linear(size, size)).double(),
+            (torch.randn(3, size).double(),),
+            probed,
+        )
+
+
+@pytest.mark.parametrize("size", [4, 300])
+@pytest.mark.parametrize("call", [psg.per_sample_grads, psg.grad_norms, clipped_grads, psg.grad_gram])
+def test_a_backward_pass_that_runs_out_of_memory_leaves_nothing_behind(call, size, monkeypatch):
+    def failing(ledger, names, *args):
+        if names[0] == "0.weight":
+            raise torch.OutOfMemoryError
+        deliver(ledger, names, *args)
+
+    deliver = Ledger.deliver_layer
+    monkeypatch.setattr(Ledger, "deliver_layer", failing)
+    model = nn.Sequential(nn.Linear(size, size), nn.Linear(size, size), nn.Linear(size, size))
+    with pytest.raises(torch.OutOfMemoryError):
+        call(model, (torch.randn(3, size),), probed)
+    model = weakref.ref(model)
+    gc.collect()
+    assert model() is None
+
+
+@pytest.mark.parametrize("call", [psg.per_sample_grads, lambda *args: clipped_grads(*args).grads])
+def test_small_results_behave_as_tensors_of_their_own(call):
+    found = call(nn.Sequential(*(nn.Linear(4, 4) for _ in range(3))), (torch.randn(3, 4),), probed)
+    scale = torch.ones((), requires_grad=True)
+    product = (found["0.weight"].detach_() * scale).sum()
+    found["1.weight"].mul_(scale)
+    product.backward()
+    torch.testing.assert_close(scale.grad, found["0.weight"].sum())

@@ -115,7 +115,7 @@ def test_versions_and_hooks():
 
 def test_modules():
     layer = nn.BatchNorm1d(2)
-    parameters, buffers = internals.registered_tables([vars(layer)])
+    parameters, buffers = internals.registered_tables([layer])
     assert parameters["weight"] is layer.weight
     assert buffers["running_mean"] is layer.running_mean
     assert (internals.is_batch_norm(layer), internals.is_batch_norm(nn.InstanceNorm1d(2))) == (True, False)

@@ -65,9 +65,10 @@ LAYERS: dict[str, Layer] = {
     "vit patches": Conv(64, 3, 768, 224, 16, stride=16),
     "vit mlp": Linear(64, 197, 3072, 768),
     "vit head": Linear(64, 1, 1000, 768),
-    "resnet18 3x3 at 32": Conv(256, 64, 64, 32, 3),
-    "resnet18 3x3 at 4": Conv(256, 512, 512, 4, 3),
-    "resnet18 norm": Norm(256, 1, 128, 16 * 16, groups=32),
+    "resnet18 3x3 at 32": Conv(256, 64, 64, 32, 3),  # with the stem that CIFAR-10 usually gets
+    "resnet18 3x3 at 8": Conv(512, 64, 64, 8, 3),
+    "resnet18 3x3 at 2": Conv(512, 256, 256, 2, 3),
+    "resnet18 norm": Norm(512, 1, 64, 8 * 8, groups=32),
     "resnet50 stem": Conv(64, 3, 64, 224, 7, stride=2),
     "resnet50 1x1 at 56": Conv(64, 64, 256, 56, 1),
     "resnet50 3x3 at 28": Conv(64, 128, 128, 28, 3),

@@ -11,6 +11,8 @@ from psg_kernels._patches import Geometry, Ints, patch_matrices
 from psg_kernels.linear import outer, product
 
 WEIGHT_GRAD = {1: conv1d_weight, 2: conv2d_weight, 3: conv3d_weight}
+_CONVOLVE = {1: torch.conv1d, 2: torch.conv2d, 3: torch.conv3d}
+_THIN = 4  # input channels, as in an image
 
 
 def weight_grads(
@@ -28,6 +30,10 @@ def weight_grads(
     g, x = widened(g, out), widened(x, out)
     geometry = Geometry(tuple(g.shape[3:]), tuple(out.shape[3:]), stride, padding, dilation)
     tokens, p, d = g.shape[1] * math.prod(geometry.positions), g.shape[2] // groups, math.prod(out.shape[2:])
+    if tokens >= p and groups == 1 and x.shape[2] <= _THIN and fits_onednn(x, geometry):
+        for rows in blocks(out, out[0].numel() + x[0].numel()):
+            store(out[rows], _by_correlation(g[rows], x[rows], geometry), accumulate)
+        return
     if tokens >= p and _suits_onednn(x, out, geometry, groups):
         # Patches would outweigh the result. So each sample becomes a group of one convolution, which needs none.
         for rows in blocks(out, out[0].numel() + x[0].numel() // 4):
@@ -44,6 +50,14 @@ def weight_grads(
             outer(grads.mT, patches, target.view(-1, p, d), accumulate=accumulate)
         else:
             store(target, product(grads, patches).reshape(target.shape), accumulate)
+
+
+def _by_correlation(g: Tensor, x: Tensor, geometry: Geometry) -> Tensor:
+    """For few input channels: one convolution, in which each sample is a group and its g are the filters."""
+    _, kernel, stride, padding, dilation = geometry
+    images, filters = x.flatten(0, 1).transpose(0, 1), g.transpose(1, 2).flatten(0, 1)
+    taps = _CONVOLVE[len(kernel)](images, filters, None, dilation, padding, stride, g.shape[0])
+    return taps[:, :, *map(slice, kernel)].unflatten(1, (g.shape[0], -1)).movedim(0, 2)
 
 
 def _suits_onednn(x: Tensor, out: Tensor, geometry: Geometry, groups: int) -> bool:

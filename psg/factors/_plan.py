@@ -16,6 +16,7 @@ from psg_kernels.product import sizes
 class _Machine(NamedTuple):
     balance: int  # the operations that take as long as moving one byte
     fused: bool  # the kernels gather patches, and keep tiles and Gram matrices in registers
+    launches: int  # for a parameter that is reduced apart from the others, in bytes moved for each sample of a batch
 
 
 class _Form(NamedTuple):
@@ -25,11 +26,10 @@ class _Form(NamedTuple):
     overlap: float = 0  # if their inner products come from those of pixels: the pixels for each token
 
 
-_TORCH = _Machine(8, False)
-_TRITON_FP32 = _Machine(20, True)
-_TRITON_16_BITS = _Machine(250, True)
-# The launches of a parameter that is reduced apart from the others, in bytes moved for each sample of a usual batch.
-_LAUNCHES = 40_000
+_TORCH = _Machine(8, False, 40_000)
+# An H100 moves 3 TB/s, and a parameter's launches take the host about 100 microseconds.
+_TRITON_FP32 = _Machine(20, True, 2_000_000)
+_TRITON_16_BITS = _Machine(250, True, 2_000_000)
 # Above these bytes for each sample, a gradient is not stored where that takes much more memory than its factors.
 _ALWAYS_AFFORDABLE = 1 << 18
 
@@ -90,7 +90,8 @@ class Plan:
 def _choose(shape: tuple[int, ...], tokens: int, form: _Form | None, kept: int, dense: bool, fused: bool) -> str:
     """Compares what each method adds to a plain step for one sample, in operations. Memory held has a price too."""
     groups, itemsize, gathers, overlap = form or _Form()
-    balance, fused = _TORCH if not fused or itemsize > 4 else _TRITON_FP32 if itemsize == 4 else _TRITON_16_BITS
+    machine = _TORCH if not fused or itemsize > 4 else _TRITON_FP32 if itemsize == 4 else _TRITON_16_BITS
+    balance, fused, launches = machine
     values = math.prod(shape)
     if not values:
         return "store"
@@ -100,9 +101,9 @@ def _choose(shape: tuple[int, ...], tokens: int, form: _Form | None, kept: int, 
     # Holding a byte counts as moving two. Stored gradients are also written and read twice. Factors are read once
     # more, which a fused kernel hides behind its arithmetic.
     costs: dict[str, float] = {"store": 5 * stored * balance} if stored <= max(1.5 * kept, _ALWAYS_AFFORDABLE) else {}
-    keeping = ((2 if fused else 3) * kept + _LAUNCHES) * balance + unfolding
+    keeping = ((2 if fused else 3) * kept + launches) * balance + unfolding
     if not dense:
-        products = tokens * tokens * width * (2 if tokens < 128 else 1 if fused else 1.4)  # symmetry helps long ones
+        products = width * _token_pairs(tokens, itemsize, fused)
         passes = 0 if fused else 4 * groups * tokens * tokens * itemsize * balance
         costs["gram" if form else "rows"] = keeping + products + passes
         if overlap and not fused:
@@ -111,3 +112,12 @@ def _choose(shape: tuple[int, ...], tokens: int, form: _Form | None, kept: int, 
     if form or dense:
         costs["tile"] = keeping + 2 * tokens * values + (0 if fused else 3 * stored * balance)
     return min(costs, key=costs.__getitem__)
+
+
+def _token_pairs(tokens: int, itemsize: int, fused: bool) -> float:
+    """The operations for each column of a Gram matrix's operand. Symmetry spares some, and whole blocks add some."""
+    if not fused:
+        return tokens * tokens * (2 if tokens < 128 else 1.4)
+    block = 128 if itemsize == 2 and tokens > 128 else max(16, min(64, 1 << (tokens - 1).bit_length()))
+    blocks = -(-tokens // block)
+    return blocks * (blocks + 1) * block * block if tokens else 0

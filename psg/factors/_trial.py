@@ -9,8 +9,8 @@ import torch
 from torch import Tensor
 
 # A trial's batch depends on the sample's size alone, so that a verdict holds for every B.
-_MAX_SAMPLES = 16
-_MAX_VALUES = 1 << 25
+_MAX_SAMPLES = 64  # with fewer it would mostly time the host
+_MAX_VALUES = 1 << 26
 _TOLERANCES = {torch.float32: 1e-4, torch.float16: 4e-3, torch.bfloat16: 3e-2}
 _TF32_TOLERANCE = 4e-3
 _ROUNDS = 3

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from psg.transforms.ledger import Ledger
 from psg.transforms.registry import Layer, Rule
-from psg.transforms.taps import bare_tap, lasting
+from psg.transforms.taps import Volatile, bare_tap
 from psg.transforms.torch_internals import level_of, unwrap, wrap
 from psg.transforms.weights import Owner, StandIns, stand_in
 
@@ -77,13 +77,11 @@ def _options_are_plain(layer: Layer, bound: list[Any]) -> bool:
 
 def _deliver(
     ledger: Ledger,
-    volatile: set[int],
+    volatile: Volatile,
     names: list[str | None],
     factors: Callable[..., Sequence[Any]],
     rule: str,
     operands: tuple[Tensor, ...] | None,
 ) -> tuple[None]:
-    if operands is not None and volatile:
-        operands = lasting(operands, volatile)
-    ledger.deliver_layer(names, factors, operands, rule)
+    ledger.deliver_layer(names, factors, operands and volatile.copied_from(operands), rule)
     return (None,)

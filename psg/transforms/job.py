@@ -39,6 +39,7 @@ class Sink:
     """Consumes gradients, a pass at a time. A pass that fails has no `end`, and its rows come again."""
 
     eager = False  # whether it wants `complete` to be called
+    keeps = False  # whether it may hold a term after `add` has returned
 
     def placed(self, term: Any, view: Tensor, base: Tensor) -> Any:
         """A term of the gradient of `view` as one of `base`, whose memory it views. None if it would be dense."""
@@ -52,7 +53,7 @@ class Sink:
         raise NotImplementedError
 
     def begin(self, rows: Sequence[int]) -> None:
-        pass
+        """Starts a pass, and drops what a failed one has left. There may be no rows."""
 
     def add(self, name: str, gradient: Any) -> None:
         """Takes one term of a parameter's gradient for the current rows: a factor, or a tensor [len(rows), ...]."""

@@ -59,6 +59,7 @@ class Ladder(Descent):
                 if self._advance.may_be_torn():
                     self._mend()
             except BaseException:
+                self.sink.begin(())  # its factors lead back to it through the graph, where no collector looks
                 self._state.take_changes(thorough=True)
                 raise
         lessons.remember(job, self._lessons)

@@ -31,6 +31,7 @@ class Ledger:
         self.hooked = hooked
         self.running = False  # the pass's own backward pass is under way
         self.repeats = False  # another will follow it
+        self.intruded = False  # it runs code of the user's
         self.muted = False  # a backward pass that the loss started is under way
         self.edited: set[int] = set()  # as in callbacks.py
         self.appended: dict[int, tuple[list[Any], dict[int, list[Any]]]] = {}  # likewise
@@ -62,7 +63,7 @@ class Ledger:
         wanted = set(filter(None, names))
         if operands is None:
             terms: Sequence[Any] = [None] * len(names)
-        elif wanted <= self._sole and self.sink.add_layer(names, factors, operands):
+        elif wanted <= self._sole and not self.intruded and self.sink.add_layer(names, factors, operands):
             self._sole -= wanted
             self._completed |= wanted
             return

@@ -55,10 +55,8 @@ class ModelBatching(Batching):
         way, op, rule = known
         if way and not (self.irregular or self.covered):
             kwargs = kwargs or _NO_KEYWORDS
-            if way == ways.METADATA:
+            if way == ways.METADATA or (way == ways.IDLE and IDLE[op.function](*args, **kwargs)):
                 return func(*args, **kwargs)
-            if way == ways.IDLE and args and IDLE[op.function](*args, **kwargs):
-                return args[0]
             try:
                 if way != ways.LAYER:
                     if ways.is_usual(way, args, kwargs, self.stand_ins):
@@ -71,6 +69,8 @@ class ModelBatching(Batching):
                 # Such a call changes nothing, so the long way can meet the error again.
                 if is_final(error):
                     raise
+        if op.name == ways.GRAD_SWITCH and args == (True,) and torch.is_inference_mode_enabled():
+            self.stop("autograd is switched on in inference mode, where it records nothing")
         return super().__torch_function__(func, types, args, kwargs)
 
     def varies(self, tensor: Tensor) -> bool:

@@ -96,7 +96,6 @@ def describe(function: Function) -> Op:
 HIDDEN_WRITES: dict[Function, Callable[..., Any]] = {}
 
 # For random ops that are often switched off: `function(*args, **kwargs)` says that this call draws and writes nothing.
-# Unless the op has a rule, such a call returns its input.
 IDLE: dict[Function, Callable[..., bool]] = {}
 
 

@@ -104,7 +104,10 @@ def _backward(
 ) -> None:
     job, sink, stand_ins = ledger.job, ledger.sink, list(mode.stand_ins.made)
     foreign, recomputes = mode.foreign, mode.checkpoints > 0
-    mode.stand_ins.volatile.update(ledger.state.addresses_to_restore(thorough=foreign or mode.encloses or recomputes))
+    # The user's code in the backward pass may reuse any memory that autograd has no more need of.
+    volatile, ledger.intruded = mode.stand_ins.volatile, foreign or mode.encloses
+    volatile.everything = ledger.intruded and sink.keeps
+    volatile.addresses = ledger.state.addresses_to_restore(thorough=ledger.intruded or recomputes)
     twice = recomputes and mode.repeatable and ledger.lessons.repeats and sink.measure_first()
     ledger.expected += [name for name, _ in stand_ins]
     for name, leaf in stand_ins if sink.eager else ():

@@ -17,19 +17,14 @@ from psg.transforms.ledger import Ledger, Tray
 from psg.transforms.ops import Function, Kind, Op, describe, tensors_in
 from psg.transforms.registry import RULES, Rule, VmapInfo
 from psg.transforms.signals import Stop, is_final
+from psg.transforms.taps import Volatile
 from psg.transforms.weights import Deliver, Owner, stand_in
 
 LARGE = 1 << 16  # values in a weight. Below that, autograd's dense gradient is the quicker way.
 _ONE = VmapInfo(1)
+_ANYWHERE = Volatile(everything=True)  # factors outlive their sample's turn, and the next may write to any memory
 _METADATA = Kind.METADATA
 _PLAIN = (Tensor, torch.nn.Parameter)
-
-
-class _Anywhere:
-    """Factors outlive their sample's turn, and the next sample may write to any memory."""
-
-    def __contains__(self, address: object) -> bool:
-        return True
 
 
 class Single(Guard):
@@ -122,7 +117,7 @@ class Single(Guard):
         """Not where the code may run again for its backward pass, which must then save the same tensors."""
         return (
             torch.is_grad_enabled()
-            and not self.backwards
+            and not (self.backwards or torch.is_inference_mode_enabled())
             and torch_internals.current_level() is None
             and not torch_internals.forward_mode_active()
             and torch_internals.saved_tensor_hooks_owner() in (None, "psg")
@@ -172,7 +167,7 @@ class Single(Guard):
         if id(weight) in self._views:
             parameter = self._views[id(weight)][1]
             deliver = derived.through_view(self.ledger.sink, value, parameter.detach(), deliver)
-        return stand_in(weight.unsqueeze(0), Owner(self.ledger.names[id(parameter)], value, deliver, 0, _Anywhere()))
+        return stand_in(weight.unsqueeze(0), Owner(self.ledger.names[id(parameter)], value, deliver, 0, _ANYWHERE))
 
     def _deliver(self, position: int, name: str, term: Any, rule: str) -> None:
         if not self.backwards:

@@ -81,10 +81,9 @@ class ModelState:
         self.functions: list[Any] = []
         self._hooked: dict[int, Tensor] = {}
         self._first_hook = RemovableHandle.next_id
-        namespaces = list(map(vars, modules.values()))
-        self._track(values_of(filter(None, torch_internals.registered_tables(namespaces))), eagerly=True)
+        self._track(values_of(filter(None, torch_internals.registered_tables(modules.values()))), eagerly=True)
         seen: set[int] = set()
-        helpers = self._walk(namespaces, seen, top=True)
+        helpers = self._walk(list(map(vars, modules.values())), seen, top=True)
         for _ in range(HOPS):
             helpers = self._walk([vars(helper) for helper in helpers if id(vars(helper)) not in seen], seen, top=False)
         self._watch = Watch(self._filled, self._empty)
@@ -230,7 +229,7 @@ class ModelState:
         """What to put before the container's keys, and whether it holds parameters or buffers."""
         for name, module in self.modules.items():
             prefix = f"{name}." if name else ""
-            registered = any(container is table for table in torch_internals.registered_tables([vars(module)]))
+            registered = any(container is table for table in torch_internals.registered_tables([module]))
             if registered or container is vars(module):
                 return prefix, registered
             for attribute, value in vars(module).items():

@@ -1,6 +1,6 @@
 """The node that follows an op with shared weights. It is the identity, and its backward hands over their factors."""
 
-from collections.abc import Callable, Container, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -39,6 +39,18 @@ def tapped_by(node: Any) -> list[str]:
     return [name for name in node.names if name is not None] if torch_internals.function_of(node) is _Tap else []
 
 
-def lasting(operands: Sequence[Any], volatile: Container[int]) -> tuple[Any, ...]:
-    """With copies of the tensors whose memory changes when the pass ends."""
-    return tuple(t.clone() if t is not None and torch_internals.address(t) in volatile else t for t in operands)
+class Volatile:
+    """Memory that may change while a sink still holds a factor, so that no factor may point to it."""
+
+    def __init__(self, *, everything: bool = False) -> None:
+        self.everything = everything
+        self.addresses: set[int] = set()
+
+    def copied_from(self, operands: Sequence[Any]) -> Sequence[Any]:
+        """`operands`, with copies of those that are in it."""
+        if not (self.everything or self.addresses):
+            return operands
+        return [
+            t.clone() if t is not None and (self.everything or torch_internals.address(t) in self.addresses) else t
+            for t in operands
+        ]

@@ -300,9 +300,9 @@ def is_selective_checkpointing(context: object) -> bool:
     return isinstance(context, checkpoint._CachingTorchDispatchMode)
 
 
-def registered_tables(namespaces: Iterable[dict[str, Any]]) -> Iterator[Any]:
-    """From modules' `vars`: the tables in which each keeps its own parameters and its own buffers."""
-    return chain.from_iterable(map(operator.itemgetter("_parameters", "_buffers"), namespaces))
+def registered_tables(modules: Iterable[torch.nn.Module]) -> Iterator[Any]:
+    """The tables in which each module keeps its own parameters and its own buffers."""
+    return chain.from_iterable(map(operator.attrgetter("_parameters", "_buffers"), modules))
 
 
 def named_parts(model: torch.nn.Module) -> tuple[dict[str, torch.nn.Module], dict[str, Tensor]]:

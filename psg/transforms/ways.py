@@ -14,11 +14,12 @@ from psg.transforms.weights import StandIns
 LONG = 0  # no call of it can
 METADATA = 1
 LAYER = 2  # as in direct.py
-IDLE = 3  # where it draws nothing, and so returns its input
+IDLE = 3  # where it draws nothing
 PLAIN = 4  # where it has no weight among its arguments
 CAST = 5  # likewise, outside autocast
 INDEX = 6  # likewise, with numbers and slices alone
 
+GRAD_SWITCH = "_set_grad_enabled"
 _EFFECTS = frozenset(("out", "inplace", "requires_grad"))
 _BASIC = frozenset((int, slice, type(None), type(...)))
 
@@ -30,7 +31,7 @@ def way_of(func: Function, device: torch.device) -> tuple[int, Op, Rule | None]:
 
 def _way(op: Op, rule: Rule | None, device: torch.device) -> int:
     if op.kind is Kind.METADATA:
-        return METADATA
+        return LONG if op.name == GRAD_SWITCH else METADATA
     if op.function in ops.IDLE and rule is None:
         return IDLE
     if op.function in CHECKS or op.function in HIDDEN_WRITES:

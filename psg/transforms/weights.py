@@ -2,7 +2,7 @@
 
 import functools
 import weakref
-from collections.abc import Callable, Collection, Container, Iterable, Mapping, Sequence, ValuesView
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence, ValuesView
 from typing import Any
 
 import torch
@@ -10,9 +10,10 @@ from torch import Tensor
 
 from psg._errors import PsgTypeError, PsgValueError
 from psg.transforms import torch_internals
-from psg.transforms.taps import lasting, tap
+from psg.transforms.taps import Volatile, tap
 
 _OWNER = "_psg_owner"
+_NOTHING = Volatile()
 _SEQUENCES = (list, tuple)
 # Takes a parameter's name, a factor and the name of the op. It may hand the factor back, materialised, for autograd.
 Deliver = Callable[[str, Any, str], Tensor | None]
@@ -29,10 +30,10 @@ class Owner:
     __slots__ = ("collection", "deliver", "depth", "name", "owes_factor", "rule", "tapped", "value", "volatile")
 
     def __init__(
-        self, name: str, value: Tensor, deliver: Deliver | None, depth: int = 0, volatile: Container[int] = ()
+        self, name: str, value: Tensor, deliver: Deliver | None, depth: int = 0, volatile: Volatile = _NOTHING
     ) -> None:
         self.name, self.value, self.deliver = name, value, deliver
-        self.volatile = volatile  # addresses of memory that changes when the pass ends, so no factor may point to it
+        self.volatile = volatile
         self.depth = depth  # how many runs of `grad` were under way at its level when it was made, its own included
         self.collection: Any = None  # set, in place of `deliver`, where rules must go through factored.py
         self.rule = ""  # the op whose rule has the stand-in now
@@ -67,7 +68,7 @@ class StandIns:
         self.weights: dict[int, Tensor | None] = dict.fromkeys(self.names)  # those, and the tensors of derived.py
         self._plain = plain
         self.made: list[tuple[str, Tensor]] = []
-        self.volatile: set[int] = set()  # their owners'
+        self.volatile = Volatile()  # their owners'
         self._batch_size, self._deliver = batch_size, deliver
         self._leaves: dict[int, Tensor] = {}
 
@@ -197,7 +198,7 @@ def _deliver(
     if operands is None:
         return dense
     owner, rule, _ = next(filter(None, targets))
-    found = factors(*(lasting(operands, owner.volatile) if owner.volatile else operands))
+    found = factors(*owner.volatile.copied_from(operands))
     if not isinstance(found, (tuple, list)) or len(found) != len(targets):
         raise PsgValueError(f"the rule for {rule} must yield a tuple of {len(targets)}, one for each weight")
     for place, (target, factor) in enumerate(zip(targets, found, strict=True)):

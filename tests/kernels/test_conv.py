@@ -147,6 +147,23 @@ def test_a_bad_sample_stays_alone(groups):
     assert out[1].isnan().all() and out[::2].isfinite().all()
 
 
+@pytest.mark.parametrize("c_out", [1, 5, 16])
+@pytest.mark.parametrize(("c_in", "N"), [(1, 1), (3, 1), (2, 2), (6, 1), (16, 1)])
+@pytest.mark.parametrize(("size", "kernel", "stride", "padding"), [(9, 3, 1, 1), (14, 4, 2, 0), (13, 7, 2, 3)])
+def test_the_torch_twin_gives_a_sample_the_same_bits_at_any_place(size, kernel, stride, padding, c_in, N, c_out):
+    positions = (size + 2 * padding - kernel) // stride + 1
+    g, x = torch.randn(7, N, c_out, positions, positions), torch.randn(7, N, c_in, size, size)
+    g[3], x[3] = math.nan, math.inf
+
+    def grads(order):
+        out = torch.empty(7, c_out, c_in, kernel, kernel)
+        geometry = {"stride": (stride,) * 2, "padding": (padding,) * 2, "dilation": (1, 1), "groups": 1}
+        conv.weight_grads(g[order], x[order], out, accumulate=False, **geometry)
+        return out[order.argsort()][[0, 1, 2, 4, 5, 6]]
+
+    assert torch.equal(grads(torch.arange(7)), grads(torch.arange(7).roll(2)))
+
+
 def up_to(n, least=1):
     return st.integers(least, n)
 

@@ -160,7 +160,8 @@ def test_only_samples_that_need_it_leave_the_gram_method(tokens, backend, monkey
         ("torch", torch.float32, 512, 256, 256, "store"),
         ("triton", torch.bfloat16, 128, 3072, 768, "gram"),
         ("triton", torch.bfloat16, 128, 8, 4096, "store"),
-        ("triton", torch.bfloat16, 1024, 768, 768, "tile"),
+        ("triton", torch.bfloat16, 1024, 768, 768, "store"),
+        ("triton", torch.bfloat16, 1024, 1024, 1024, "tile"),
         ("triton", torch.bfloat16, 4096, 768, 768, "store"),
     ],
 )
