@@ -10,6 +10,7 @@ import torch.nn.functional as F
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch import nn
+from torch.utils._python_dispatch import TorchDispatchMode
 
 import psg
 from psg.transforms.ledger import Ledger
@@ -97,6 +98,43 @@ def test_a_parameter_is_complete_only_after_all_its_uses(order, size):
 def test_a_usual_layer_needs_no_stand_in(name, monkeypatch):
     monkeypatch.setattr(StandIns, "_make", None)
     check(KINDS[name]().double(), (torch.randn(3, 4, 4).double(),), probed, "rule")
+
+
+class Products(TorchDispatchMode):
+    def __init__(self):
+        super().__init__()
+        self.rows = []
+
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        if func is torch.ops.aten.mm.default:
+            self.rows.append(len(args[0]))
+        return func(*args, **(kwargs or {}))
+
+
+@pytest.mark.parametrize("share", [0.0, 0.1, 0.7, 1.0])
+@pytest.mark.parametrize("transposed", [False, True])
+def test_tokens_without_a_gradient_are_left_out_of_the_backward_pass(transposed, share):
+    def forward(self, x, mask):
+        x = self.first(x).tanh()
+        x = torch.addmm(self.wide.bias, x[0], self.wide.weight)[None] if transposed else self.wide(x)
+        return x.relu_() * mask
+
+    model = Net(forward, first=nn.Linear(4, 400), wide=nn.Linear(400, 400)).double()
+    batch = torch.randn(3, 40, 4).double(), torch.rand(3, 40, 1) < share
+    (check_everything if share else functools.partial(check, loss_fn=probed))(model, batch)
+    with Products() as products:
+        psg.explain(model, batch, probed)
+    assert products.rows == [batch[1].sum()]
+
+
+@pytest.mark.parametrize("penalised", [False, True])
+def test_a_gradient_by_the_input_passes_through_a_large_layer(penalised):
+    def loss(model, sample):
+        output = model(x := sample[0].requires_grad_())[:, 0]
+        (slope,) = torch.autograd.grad(output.sum(), x, retain_graph=True, create_graph=penalised)
+        return output.square().sum() * slope.square().sum()
+
+    check(nn.Sequential(nn.Linear(400, 400), nn.Tanh()).double(), (torch.randn(3, 40, 400).double(),), loss)
 
 
 def test_an_input_that_is_overwritten_raises_as_in_the_loop():

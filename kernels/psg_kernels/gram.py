@@ -24,7 +24,7 @@ _STRIP = 64
 
 def square_norms(g: Tensor, x: Tensor, out: Tensor, *, window: Window) -> None:
     """`out[b] = (squared norm, mass)` for out [B, 2]. The squared norm is `sum((g g^T) * (x x^T))` over token pairs."""
-    if (live := live_tokens(g, x, in_any_sample=True)) is not None and live.any():
+    if (live := live_tokens(g, x.shape[2], in_any_sample=True)) is not None and live.any():
         square_norms(g[:, live], x[:, live], out, window=window)
         out += x.sum((1, 2), dtype=wide(x.dtype))[:, None] * 0  # a NaN spoils the gradient even at a token left out
         return

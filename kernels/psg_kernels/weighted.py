@@ -22,7 +22,7 @@ def product_sum(g: Tensor, x: Tensor, weights: Tensor, total: Tensor, *, window:
     Where a weight is zero, g and x may hold anything. Tokens of different samples meet in one accumulator, so a sample
     whose tokens cancel belongs in `tiles.reduce`.
     """
-    if (live := live_tokens(g, x)) is not None and live.any():
+    if (live := live_tokens(g, x.shape[2])) is not None and live.any():
         # Each token that is left counts as a sample of its own.
         samples, places = live.nonzero(as_tuple=True)
         g, x, weights = _gather(g, samples, places), _gather(x, samples, places), weights[samples]

@@ -17,7 +17,11 @@ with_options: Callable[..., Any] = functools.lru_cache(maxsize=1024)(functools.p
 
 
 def register_layer(
-    *ops: Callable[..., Any], input: int = 0, weights: tuple[int, ...], bias_trailing: int | None = None
+    *ops: Callable[..., Any],
+    input: int = 0,
+    weights: tuple[int, ...],
+    bias_trailing: int | None = None,
+    pullback: Callable[..., Any] | None = None,
 ) -> Callable[[_F], _F]:
     """Makes a rule of the decorated function, which is a `Layer`'s `apply`.
 
@@ -26,7 +30,7 @@ def register_layer(
     """
 
     def register(apply: _F) -> _F:
-        layer = Layer(apply, input, weights)
+        layer = Layer(apply, input, weights, pullback)
 
         @functools.wraps(apply)
         def rule(info: VmapInfo, in_dims: Dims, *args: Any, **options: Any) -> Any:

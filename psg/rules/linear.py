@@ -10,9 +10,19 @@ from psg.factors import ChannelSum, Outer
 from psg.rules._common import autocast_input
 from psg.rules._layers import register_layer
 from psg.transforms.registry import Applied
+from psg_kernels._live import is_worth_looking
+from psg_kernels.linear import input_grad
 
 
-@register_layer(F.linear, weights=(1, 2), bias_trailing=0)
+def _pullback(x: Tensor, weight: Tensor) -> Any:
+    return input_grad if is_worth_looking(x, weight.shape[0]) else None
+
+
+def _transposed_pullback(x: Tensor, weight: Tensor) -> Any:
+    return _pullback(x, weight.T) and (lambda grad, weight: input_grad(grad, weight.T))
+
+
+@register_layer(F.linear, weights=(1, 2), bias_trailing=0, pullback=_pullback)
 def linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Applied | None:
     shape = weight.shape
     if input.ndim < 2 or input.layout is not torch.strided or len(shape) != 2:
@@ -23,7 +33,7 @@ def linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Applied
     return F.linear(x, weight, bias), _factors, (x,)
 
 
-@register_layer(torch.addmm, Tensor.addmm, input=1, weights=(2, 0), bias_trailing=0)
+@register_layer(torch.addmm, Tensor.addmm, input=1, weights=(2, 0), bias_trailing=0, pullback=_transposed_pullback)
 def addmm(input: Tensor | None, mat1: Tensor, mat2: Tensor, *scales: Any, **named: Any) -> Applied | None:
     if scales or any(scale != 1 for scale in named.values()) or mat1.ndim != 3 or mat2.ndim != 2:
         return None
