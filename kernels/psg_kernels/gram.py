@@ -69,7 +69,7 @@ def _by_tokens(g: Tensor, x: Tensor, window: Window) -> tuple[Tensor, Tensor]:
     left, right = matrices(g, x, window)
     tokens, terms, diagonals = left.shape[1], [], []
     # Strips that start at the diagonal spare most of the other triangle.
-    strips = max(1, min(4, tokens // _STRIP))
+    strips = 1 if tokens < _STRIP else max(2, min(4, tokens // _STRIP))
     starts = [tokens // strips // 16 * 16 * strip for strip in range(strips)]
     for start, stop in itertools.pairwise([*starts, tokens]):
         of_g, of_x = (_inner_products(m[:, start:], m[:, start:stop]) for m in (left, right))
