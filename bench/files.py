@@ -49,6 +49,8 @@ def check_version(found: object, newest: int) -> None:
 
 @contextlib.contextmanager
 def sole_writer(path: Path) -> Iterator[None]:
+    if path.is_dir():
+        raise UsageError(f"{path}: is a folder, and the results need a file")
     lock = filelock.FileLock(f"{path}.lock", timeout=0)
     try:
         path.parent.mkdir(parents=True, exist_ok=True)

@@ -83,7 +83,12 @@ def main(arguments: Sequence[str] | None = None) -> int:
         plain, by_torch, by_triton, kernels = count(build(name, config).in_dtype(config.dtypes[0]))
         total = by_triton + kernels
         rows.append([name, plain, f"{by_torch} ({by_torch / plain:.2f})", f"{total} ({total / plain:.2f})", kernels])
-    print(markdown_table("", ["workload", "plain step", "backend torch", "backend triton", "of them Triton's"], rows))
+    caption = "Ops and kernels that a step starts, and in brackets their ratio to a plain step's."
+    print(
+        markdown_table(
+            caption, ["workload", "plain step", "backend torch", "backend triton", "Triton kernels in it"], rows
+        )
+    )
     return command.DONE
 
 

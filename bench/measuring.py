@@ -16,6 +16,8 @@ from bench.results import OK, Record
 from bench.selection import Task
 from bench.timing import Race
 
+MEMORY_FIELDS = {"peak_bytes", "memory_failure"}
+
 
 class Referee:
     """Runs contenders in other processes, so that one that is killed or never ends costs only its own figures."""
@@ -91,7 +93,7 @@ def lacking_memory(task: Task, record: Record, contenders: Sequence[Contender]) 
         return []
     figures = {name: record["contenders"].get(name, {}) for name in (PLAIN, *task.config.memory)}
     timed = {name: found for name, found in figures.items() if found.get("status") == OK}
-    return [c for c in contenders if c.name in timed and not timed[c.name].keys() & {"peak_bytes", "memory_failure"}]
+    return [c for c in contenders if c.name in timed and not timed[c.name].keys() & MEMORY_FIELDS]
 
 
 def _limit(task: Task, contender: Contender) -> float:

@@ -11,7 +11,7 @@ from bench import results
 from bench.config import Config
 from bench.errors import OutOfTime, UsageError
 from bench.files import sole_writer
-from bench.measuring import Referee, lacking_memory
+from bench.measuring import MEMORY_FIELDS, Referee, lacking_memory
 from bench.names import PLAIN, PSG
 from bench.results import OK, Record
 from bench.selection import Task, tasks
@@ -28,6 +28,8 @@ def run(config: Config, path: Path, *, redo: bool = False, deadline: float = mat
         for key, task in chosen.items():
             _check_comparable(task, key, saved, path, redo)
         left = {key: task for key, task in chosen.items() if redo or not _is_complete(task, saved.get(key))}
+        if not left:
+            print("The file has all that was asked for. --redo measures it again.", file=sys.stderr)
         with contextlib.suppress(OutOfTime):
             for key, task in list(left.items()):
                 began = time.monotonic()
@@ -43,8 +45,10 @@ def _check_comparable(
 ) -> None:
     new = results.new_record(task)
     if key in saved and saved[key]["spec"] != new["spec"] and not redo:
+        there, here = (spec | spec["sizes"] for spec in (saved[key]["spec"], new["spec"]))
+        name = next(name for name in here | there if name != "sizes" and there.get(name) != here.get(name))
         raise UsageError(
-            f"{path}: its {task.workload} is {saved[key]['spec']}, but the config's is {new['spec']}. "
+            f"{path}: its {task.workload} has {name} = {there.get(name)}, but the config's has {here.get(name)}. "
             "Pass --redo to replace it, or choose another --out."
         )
     for record in saved.values():
@@ -78,6 +82,9 @@ def _complete(referee: Referee, task: Task, old: Record | None, redo: bool) -> R
             raise UsageError(f"{task}: the plain step ran before, but now fails: {after[PLAIN]['reason']}")
         # The plain time on record stays that of psg's race.
         plain_figures = before[PLAIN] | after[PLAIN] if PSG in after or not wanted else before[PLAIN]
+        for name in after.keys() & before.keys() - set(task.config.memory):
+            if after[name]["status"] == OK:
+                after[name] |= {key: before[name][key] for key in MEMORY_FIELDS if key in before[name]}
         old["contenders"] = before | after | {PLAIN: plain_figures}
     if lacking_memory(task, old, task.contenders):
         referee.add_memory(task, old, task.contenders)

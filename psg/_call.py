@@ -61,6 +61,15 @@ def check_names(job: Job, values: Any, argument: str, what: str) -> None:
         raise PsgValueError(f"{argument} must have the names of the trainable parameters, but {' and '.join(faults)}")
 
 
+def check_tensor(tensor: Any, label: str, **wanted: Any) -> None:
+    """Checks that an argument is a tensor with these attributes."""
+    if not isinstance(tensor, Tensor):
+        raise PsgTypeError(f"{label} must be a tensor, not {type(tensor).__name__}")
+    for what, value in wanted.items():
+        if (found := list(tensor.shape) if what == "shape" else getattr(tensor, what)) != value:
+            raise PsgValueError(f"{label} must have {what} {value}, but it has {found}")
+
+
 def _some(names: list[Any]) -> str:
     return f"{names[:8]} and {len(names) - 8} more" if len(names) > 8 else str(names)
 

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from psg import _call
 from psg._collector import Collector
-from psg._errors import PsgTypeError, PsgValueError
+from psg._errors import PsgValueError
 from psg._loss import LossFn
 from psg.factors import _inner
 from psg.factors._backend import Backend
@@ -50,14 +50,7 @@ def _check_vector(job: Job, vector: Any) -> None:
     _call.check_names(job, vector, "vector", "tensors")
     for name, parameter in job.parameters.items():
         tensor = vector[name]
-        if not isinstance(tensor, Tensor):
-            raise PsgTypeError(f"vector[{name!r}] must be a tensor, not {type(tensor).__name__}")
-        for what, wanted, found in (
-            ("shape", list(parameter.shape), list(tensor.shape)),
-            ("device", parameter.device, tensor.device),
-        ):
-            if wanted != found:
-                raise PsgValueError(f"vector[{name!r}] must have {what} {wanted}, but it has {found}")
+        _call.check_tensor(tensor, f"vector[{name!r}]", shape=list(parameter.shape), device=parameter.device)
         if tensor.is_complex() and not parameter.is_complex():
             raise PsgValueError(f"vector[{name!r}] is complex, but the parameter is real")
 

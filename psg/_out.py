@@ -4,10 +4,11 @@ import itertools
 from collections.abc import Mapping
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from psg import _call, _memory
-from psg._errors import PsgMemoryError, PsgTypeError, PsgValueError
+from psg._errors import PsgMemoryError, PsgValueError
 from psg.transforms.job import Job
 
 # Asking the system costs more than a small call does.
@@ -28,18 +29,9 @@ def check_room(job: Job) -> None:
 def check_out(job: Job, out: Any) -> None:
     _call.check_names(job, out, "out", "tensors, as a result does")
     for name, parameter in job.parameters.items():
-        tensor = out[name]
-        if not isinstance(tensor, Tensor):
-            raise PsgTypeError(f"out[{name!r}] must be a tensor, not {type(tensor).__name__}")
-        for what, wanted, found in (
-            ("shape", [job.samples.size, *parameter.shape], list(tensor.shape)),
-            ("dtype", parameter.dtype, tensor.dtype),
-            ("device", parameter.device, tensor.device),
-            ("requires_grad", False, tensor.requires_grad),
-            ("layout", "torch.strided", str(tensor.layout)),
-        ):
-            if wanted != found:
-                raise PsgValueError(f"out[{name!r}] must have {what} {wanted}, but it has {found}")
+        tensor, shape = out[name], [job.samples.size, *parameter.shape]
+        wanted = {"dtype": parameter.dtype, "device": parameter.device, "requires_grad": False, "layout": torch.strided}
+        _call.check_tensor(tensor, f"out[{name!r}]", shape=shape, **wanted)
         if _overlaps_itself(tensor):
             raise PsgValueError(f"out[{name!r}] has entries that share memory, as an expanded tensor does")
     _check_apart(job, out)

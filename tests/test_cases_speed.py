@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from bench.contenders import CLIPPED, PER_SAMPLE, PLAIN
+from bench.names import CLIPPED, PER_SAMPLE, PLAIN
 from tests.cases import speed
 from tests.oracle import map_batch
 

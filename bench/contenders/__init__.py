@@ -22,7 +22,7 @@ from bench.contenders.plain import plain_step
 from bench.names import CLIPPED, DP_STEP, NORMS, PER_SAMPLE, PLAIN
 from bench.workloads import Step, Workload
 
-__all__ = ["CLIPPED", "CONTENDERS", "MAX_GRAD_NORM", "PER_SAMPLE", "PLAIN", "Contender", "plain_step"]
+__all__ = ["CONTENDERS", "MAX_GRAD_NORM", "Contender", "plain_step"]
 
 Prepare = Callable[[Workload], Step]
 

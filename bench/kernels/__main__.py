@@ -2,9 +2,10 @@
 
 import argparse
 import os
-import sys
 import time
 from pathlib import Path
+
+from bench import command
 
 _DTYPES = ("bfloat16", "float32")
 
@@ -14,11 +15,9 @@ def main() -> int:
     parser = argparse.ArgumentParser(prog="python -m bench.kernels", description=__doc__)
     parser.add_argument("--toy", action="store_true", help="tiny shapes on the CPU, in Triton's interpreter")
     parser.add_argument("--dtype", choices=_DTYPES, help="of the activations (both)")
-    parser.add_argument("--seconds", type=float, default=500, help="stop within this time (%(default)s)")
+    parser.add_argument("--seconds", type=command.positive_seconds, default=500, help="the limit (%(default)s)")
     parser.add_argument("--out", type=Path, required=True, help="the JSON file; a run goes on from what it holds")
     options = parser.parse_args()
-    if not options.seconds > 0:
-        parser.error(f"--seconds must be positive, not {options.seconds}")
     # Triton reads this when it is first imported, which other imports may cause.
     os.environ["TRITON_INTERPRET"] = str(int(options.toy))
     from bench.kernels.run import run
@@ -27,4 +26,4 @@ def main() -> int:
 
 
 if __name__ == "__main__":
-    sys.exit(main())
+    command.exit_with(main)

@@ -4,6 +4,8 @@ import json
 from pathlib import Path
 from typing import Any
 
+from bench.errors import UsageError
+from bench.files import read_json, write_whole
 from bench.report import markdown_table
 
 FORMAT_VERSION = 1
@@ -17,23 +19,17 @@ _LEGEND = (
 Results = dict[str, Any]
 
 
-class ResultsError(Exception):
-    pass
-
-
 def load(path: Path, environment: dict[str, Any], toy: bool) -> Results:
     """What `path` holds, or empty results. `dtypes` maps a dtype to its "roofline" and its "calls"."""
     header = {"format_version": FORMAT_VERSION, "benchmark": "kernels", "toy": toy, "environment": environment}
     if not path.exists():
         return header | {"dtypes": {}}
-    remedy = "Remove it, or give another --out."
-    try:
-        results = dict(json.loads(path.read_text()))
-    except (OSError, TypeError, ValueError) as error:
-        raise ResultsError(f"{path} is not a results file ({error}). {remedy}") from error
+    results = read_json(path)
+    if not isinstance(results, dict) or results.get("benchmark") != "kernels":
+        raise UsageError(f"{path}: not a results file of bench.kernels. Choose another --out.")
     for key, value in header.items():
         if _identity(results.get(key)) != _identity(value):
-            raise ResultsError(f"{path} is from a run whose {key} is {results.get(key)}, not {value}. {remedy}")
+            raise UsageError(f"{path}: its {key} is {results.get(key)}, not {value}. Choose another --out.")
     return results
 
 
@@ -43,11 +39,7 @@ def _identity(value: Any) -> Any:
 
 
 def save(results: Results, path: Path) -> None:
-    """A run that is killed leaves the last whole file."""
-    path.parent.mkdir(parents=True, exist_ok=True)
-    partial = path.with_name(f"{path.name}.partial")
-    partial.write_text(json.dumps(results, indent=1) + "\n")
-    partial.replace(path)
+    write_whole(path, json.dumps(results, indent=1) + "\n")
 
 
 def markdown(results: Results) -> str:

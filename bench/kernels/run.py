@@ -1,6 +1,5 @@
 """Measures the calls that a results file lacks, for as long as there is time."""
 
-import sys
 import time
 from collections.abc import Sequence
 from pathlib import Path
@@ -9,6 +8,8 @@ from typing import Any
 import torch
 
 from bench.environment import environment
+from bench.errors import UsageError
+from bench.files import sole_writer
 from bench.kernels import results, shapes
 from bench.kernels.calls import calls
 from bench.kernels.clock import Clock
@@ -23,18 +24,17 @@ def run(dtypes: Sequence[str], toy: bool, deadline: float, path: Path) -> int:
     """Returns the exit status. `deadline` is on `time.monotonic`'s scale."""
     device = torch.device("cpu" if toy else "cuda")
     if obstacle := _obstacle(device):
-        print(f"No kernel was measured: {obstacle}", file=sys.stderr)
-        return 2
-    try:
-        found = results.load(path, environment(device.type), toy)
-    except results.ResultsError as error:
-        print(error, file=sys.stderr)
-        return 2
+        raise UsageError(f"no kernel was measured: {obstacle}")
+    with sole_writer(path):
+        return _continue(results.load(path, environment(device.type), toy), dtypes, device, deadline, path)
+
+
+def _continue(found: results.Results, dtypes: Sequence[str], device: torch.device, deadline: float, path: Path) -> int:
     # TF32 would hide errors from the check, and has another roofline.
     torch.backends.cuda.matmul.fp32_precision = "ieee"
     torch.backends.cudnn.conv.fp32_precision = "ieee"  # type: ignore[attr-defined]
 
-    pending = [(dtype, *call) for dtype in dtypes for call in _missing(found, dtype, toy)]
+    pending = [(dtype, *call) for dtype in dtypes for call in _missing(found, dtype, found["toy"])]
     clock, reserve = Clock(device), _LEAST_RESERVE[device.type]
     while pending and (began := time.monotonic()) + reserve < deadline:
         dtype, layer, call = pending.pop(0)

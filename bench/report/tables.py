@@ -231,9 +231,10 @@ def _environment(records: Records) -> str:
         allocator = f"`GLIBC_TUNABLES={tunables}`" if tunables else "default"
         versions = ", ".join(f"{name} {version}" for name, version in found["versions"].items())
         interpreter = " Triton ran in its interpreter." * bool(found.get("triton_interpreter"))
+        threads = f"{found['threads']} CPU thread" + "s" * (found["threads"] != 1)
         lines.append(
             _wrapped(
-                f"- {found['config']}, {precisions}, on {found['processor']} with {found['threads']} CPU threads. "
+                f"- {found['config']}, {precisions}, on {found['processor']} with {threads}. "
                 f"Allocator for the timings: {allocator}. Versions: {versions}.{interpreter}"
             )
         )

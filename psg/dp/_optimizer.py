@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from torch.optim import LBFGS, Optimizer, SparseAdam
 
 from psg._errors import PsgRuntimeError, PsgTypeError, PsgValueError
-from psg._patches import Patches
+from psg._overrides import Overrides
 
 
 def check_kind(optimizer: Any) -> None:
@@ -77,7 +77,7 @@ def _watch_scalers(stack: contextlib.ExitStack) -> None:
     torch.amp.GradScaler.scale = scale  # type: ignore[method-assign, assignment]
 
 
-_scalers_watched = Patches(_watch_scalers)
+_scalers_watched = Overrides(_watch_scalers)
 
 
 @contextlib.contextmanager

@@ -26,8 +26,9 @@ def shape_class(
 ) -> tuple[Any, ...]:
     """What calls have in common when one verdict serves them all.
 
-    The last output counts by its exact shape. Inputs vary with sequence length and image size, so their sizes count by
-    power of two. Strides count by what Triton specialises code on. B does not count.
+    The last output counts by its exact shape. Inputs vary with sequence length and image size, so their sizes are
+    rounded down to a power of two. What Triton specialises code on counts too: whether 16 divides a size or a stride.
+    B does not count.
     """
 
     def layout(tensor: Tensor) -> tuple[Any, ...]:

@@ -2,12 +2,12 @@
 
 from typing import Any
 
-import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from psg.rules._common import Dims, batched
 from psg.transforms.registry import VmapInfo, register_vmap
+from psg_kernels._blocks import wide
 
 
 @register_vmap(F.cross_entropy)
@@ -41,7 +41,7 @@ def cross_entropy(
     if reduction == "none":
         return losses.unflatten(0, logits.shape[:lead]), 0
     losses = losses.reshape(info.batch_size, -1)
-    total = losses.sum(1, dtype=torch.promote_types(losses.dtype, torch.float32))
+    total = losses.sum(1, dtype=wide(losses.dtype))
     if reduction == "mean" and soft:
         total = total / losses.shape[1]
     elif reduction == "mean":

@@ -13,10 +13,11 @@ from psg.rules._common import Dims, Weights, batched, common_weights
 from psg.rules._layers import register_layer, with_options
 from psg.transforms.registry import Applied, VmapInfo, register_vmap
 from psg.transforms.weights import attach_factors
+from psg_kernels._blocks import wide
 
 
-def _wide(tensor: Tensor) -> Tensor:
-    return tensor.detach().to(torch.promote_types(tensor.dtype, torch.float32))
+def _widened(tensor: Tensor) -> Tensor:
+    return tensor.detach().to(wide(tensor.dtype))
 
 
 def _channel_layout(x: Tensor) -> tuple[int, ...]:
@@ -55,7 +56,7 @@ def rms_norm(
 
 
 def _rms_factors(shape: Sequence[int], eps: float | None, grad: Tensor, x: Tensor) -> Any:
-    dtype = torch.promote_types(x.dtype, torch.float32)
+    dtype = wide(x.dtype)
     norms = torch.linalg.vector_norm(x.detach(), dim=tuple(range(-len(shape), 0)), dtype=dtype)
     rstd = norms.square_().div_(math.prod(shape)).add_(torch.finfo(dtype).eps if eps is None else eps).rsqrt_()
     return _trailing_factors(shape, grad, x, None, rstd)[:1]
@@ -76,7 +77,7 @@ def group_norm(
     flat, values = input.flatten(0, 1), [weight, bias]
     # The native op returns the statistics, but leaves autocast and the choice of layout to its caller.
     if not flat.is_cpu and torch.is_autocast_enabled(flat.device.type):
-        flat = flat.to(torch.promote_types(flat.dtype, torch.float32))
+        flat = flat.to(wide(flat.dtype))
         values = [None if value is None else value.to(flat.dtype) for value in values]
     flat = _dense(flat)
     w, b = (None if value is None else value.contiguous() for value in values)
@@ -147,9 +148,9 @@ def instance_norm(
     if in_dims[3] is None and in_dims[4] is None:
         return output, 0
     if use_input_stats or running_mean is None or running_var is None:
-        var, mean = torch.var_mean(_wide(x).reshape(layout), 3, correction=0)
+        var, mean = torch.var_mean(_widened(x).reshape(layout), 3, correction=0)
     else:
-        var, mean = _wide(running_var), running_mean
+        var, mean = _widened(running_var), running_mean
     return _attach(output, weights, x, mean, (var + eps).rsqrt_()), 0
 
 
@@ -178,4 +179,4 @@ def batch_norm(
     if one_row:
         _take_contiguous_gradient(output)
     output = output.unflatten(0, x.shape[:2])
-    return _attach(output, weights, x, running_mean, (_wide(running_var) + eps).rsqrt_()), 0
+    return _attach(output, weights, x, running_mean, (_widened(running_var) + eps).rsqrt_()), 0

@@ -15,6 +15,7 @@ from psg.factors import ChannelSum, normalized
 from psg.rules._common import Dims, is_ordinary
 from psg.transforms.registry import VmapInfo, register_default
 from psg.transforms.weights import attach_factors, shared_weight
+from psg_kernels._blocks import wide
 
 # For each operand, the output's derivative: a number, times the operand at the given place if there is one.
 Slopes = Sequence[tuple[float, int | None]]
@@ -99,7 +100,7 @@ def _factor(grad: Tensor, partner: Tensor | None, weight: Tensor) -> Any:
         if partner is None and weight.ndim == 1:
             return ChannelSum(grad)
         if partner is not None and partner.numel() == grad.numel() and partner.is_floating_point():
-            ones = grad.new_ones((), dtype=torch.promote_types(grad.dtype, torch.float32)).expand(*layout[:2], 1)
+            ones = grad.new_ones((), dtype=wide(grad.dtype)).expand(*layout[:2], 1)
             return normalized(grad.reshape(layout), partner.reshape(layout), None, ones, weight.shape)[0]
     grad = grad if partner is None else grad * partner
     return (grad.sum(summed) if summed else grad).reshape(size, *weight.shape).to(weight.dtype)

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils import checkpoint
 
-from psg._patches import Patches
+from psg._overrides import Overrides
 from psg.transforms import torch_internals
 from psg.transforms.guard import Guard
 from psg.transforms.levels import Level
@@ -88,7 +88,7 @@ def _install(stack: contextlib.ExitStack) -> None:
     torch.cond = functools.partial(_cond, torch.cond)
 
 
-functions_and_checkpoints = Patches(_install)
+functions_and_checkpoints = Overrides(_install)
 
 
 def _call_module(what: str, reason: str, module: nn.Module, original: Any, /, *args: Any, **kwargs: Any) -> Any:

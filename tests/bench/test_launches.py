@@ -14,4 +14,4 @@ def test_a_plain_step_is_counted_without_views():
 
 def test_the_table_has_a_row_for_each_workload(capsys):
     assert launches.main(["--config", str(TOY), "--workloads", "cnn,vit"]) == 0
-    assert [line.split()[1] for line in capsys.readouterr().out.splitlines()[2:]] == ["cnn", "vit"]
+    assert [line.split()[1] for line in capsys.readouterr().out.splitlines()[4:]] == ["cnn", "vit"]

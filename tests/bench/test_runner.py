@@ -155,6 +155,8 @@ def test_a_run_measures_only_what_the_file_lacks(tmp_path, referee):
     assert saved(out) == [{"plain": 4, "psg": 4}, {"plain": 5, "psg": 5, "loop": 3}]
     assert (bench(out, "--memory=psg"), len(referee.races)) == (0, 5)
     assert saved(out, "peak_bytes")[1] == {"plain": MIB, "psg": MIB, "loop": None}
+    assert bench(out, "--redo", "--memory=none") == 0
+    assert saved(out, "peak_bytes")[1] == {"plain": MIB, "psg": MIB, "loop": None}
 
 
 @pytest.mark.parametrize(("wrong", "status"), [("loop", 0), ("psg", 1)])
@@ -174,10 +176,12 @@ def test_results_that_do_not_compare_are_left_alone(tmp_path, referee, monkeypat
     bench(out)
     before = out.read_bytes()
     other.write_text(TOY.read_text().replace("batch_size = 16", "batch_size = 8"))
-    with pytest.raises(UsageError, match=r"its mlp is .*Pass --redo"):
+    with pytest.raises(UsageError, match=r"its mlp has batch_size = 16, but the config's has 8. Pass --redo"):
         bench(out, f"--config={other}")
     with sole_writer(out), pytest.raises(UsageError, match="another run is writing"):
         bench(out)
+    with pytest.raises(UsageError, match="is a folder"):
+        bench(tmp_path)
     with monkeypatch.context() as patch:
         patch.setenv("GLIBC_TUNABLES", "glibc.malloc.mmap_max=1")
         with pytest.raises(UsageError, match="it was measured with glibc_tunables"):

@@ -10,8 +10,9 @@ from tqdm import tqdm
 
 import psg
 from bench.config import Timing
-from bench.contenders import CLIPPED, MAX_GRAD_NORM, PER_SAMPLE, PLAIN
+from bench.contenders import MAX_GRAD_NORM
 from bench.environment import cpu_name
+from bench.names import CLIPPED, PER_SAMPLE, PLAIN
 from bench.report import markdown_table
 from bench.timing import Race, seconds_of
 from tests.cases import library_models, models

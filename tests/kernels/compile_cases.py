@@ -59,9 +59,9 @@ def conv(c_in, c_out, sizes, k, dtype, stride=1, groups=1, channels_last=False):
     return run
 
 
-def norm(N, C, S, G, dtype, centred=True, channels_last=False):
+def norm(N, C, S, G, dtype, centred=True):
     def run(B):
-        x = meta(B, N, C, S, dtype=dtype, channels_last=channels_last)
+        x = meta(B, N, C, S, dtype=dtype)
         rstd, out = meta(B, N, G, dtype=FP32), meta(B, C, dtype=FP32)
         norm_triton.affine_grads(x, x, rstd if centred else None, rstd, out, out)
 

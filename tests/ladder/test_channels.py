@@ -22,7 +22,7 @@ ARRAY = np.ones(1)
 GENERATOR = np.random.default_rng(0)
 
 
-def check_calls(make, shape=(5, 4), sizes=(4, 9, 1, 4)):
+def check_calls(make, sizes=(4, 9, 1, 4)):
     """Several calls on one model, each against a loop that builds a new model for each sample."""
 
     def new():
@@ -32,7 +32,7 @@ def check_calls(make, shape=(5, 4), sizes=(4, 9, 1, 4)):
 
     model = new()
     for size in sizes:
-        x = randn(size, *shape)
+        x = randn(size, 5, 4)
         rows = [loop(new(), (row[None],), probed) for row in x]
         assert_equal(quietly(model, (x,), probed), {name: torch.cat([row[name] for row in rows]) for name in rows[0]})
     return model

@@ -80,9 +80,9 @@ def _written(function, args):
     return [place for place, copy in enumerate(copies) if copy._version or not same[place]]
 
 
-def cases(name, limit=None, seed=0):
+def cases(name, limit=None):
     """Each sample of the op with all its tensors batched, and with a random choice of them at random axes."""
-    op, rng = OPS[name], random.Random(f"{name} {seed}")
+    op, rng = OPS[name], random.Random(f"{name} 0")
     run = (lambda input, *args, **kwargs: op.inplace_variant(input.clone(), *args, **kwargs)) if "!" in name else op.op
     for dtype in dtypes_of(op):
         first, *others = (_generate(op, dtype, row) for row in range(_MAX_ROWS))

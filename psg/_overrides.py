@@ -5,7 +5,7 @@ import threading
 from collections.abc import Callable
 
 
-class Patches:
+class Overrides:
     """In place for as long as any thread is inside. `install` puts their undoing on the stack that it is given."""
 
     def __init__(self, install: Callable[[contextlib.ExitStack], None]) -> None:

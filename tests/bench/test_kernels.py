@@ -14,6 +14,8 @@ import torch
 
 pytest.importorskip("triton")
 
+from bench.errors import UsageError
+from bench.files import sole_writer
 from bench.kernels import run, shapes
 from bench.kernels.calls import calls
 from bench.kernels.clock import Clock
@@ -29,7 +31,7 @@ SMALL = shapes.Linear(2, 5, 6, 4, tied=True)
 def command(*arguments, **variables):
     environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"} | variables
     line = [sys.executable, "-m", "bench.kernels", *map(str, arguments)]
-    return subprocess.run(line, cwd=Path(__file__).parents[1], env=environment, capture_output=True, text=True)
+    return subprocess.run(line, cwd=Path(__file__).parents[2], env=environment, capture_output=True, text=True)
 
 
 @pytest.fixture
@@ -76,7 +78,13 @@ def test_a_run_stops_in_time_and_the_next_goes_on(small_run, capsys):
     assert start() == 0 and start(dtype="bfloat16") == 0
     assert records(path)[:2] == first and "are left" not in capsys.readouterr().out
     assert [record["kernel"] for record in records(path)] == list(calls(SMALL, torch.float32))
-    assert list(path.parent.iterdir()) == [path]
+    assert not list(path.parent.glob("*.partial"))
+
+
+def test_one_run_writes_to_a_file_at_a_time(small_run):
+    start, path = small_run
+    with sole_writer(path), pytest.raises(UsageError, match="another run"):
+        start()
 
 
 @pytest.mark.parametrize(
@@ -84,14 +92,16 @@ def test_a_run_stops_in_time_and_the_next_goes_on(small_run, capsys):
     [
         (lambda found: json.dumps(found | {"format_version": 0}), "format_version is 0"),
         (lambda found: json.dumps(found | {"environment": {"processor": "A100"}}), "A100"),
-        (lambda found: "{", "not a results file"),
+        (lambda found: "{", "not valid JSON"),
+        (lambda found: json.dumps({"format_version": 2, "records": []}), "not a results file of bench.kernels"),
     ],
 )
-def test_a_file_from_another_run_is_left_alone(small_run, capsys, change, words):
+def test_a_file_from_another_run_is_left_alone(small_run, change, words):
     start, path = small_run
     start(deadline=0)
     path.write_text(text := change(json.loads(path.read_text())))
-    assert start() == 2 and words in capsys.readouterr().err
+    with pytest.raises(UsageError, match=words):
+        start()
     assert path.read_text() == text
 
 
