@@ -10,11 +10,13 @@ import numpy as np
 import torch
 
 from bench.config import Timing
-from bench.names import PLAIN, PSG_BACKENDS
+from bench.names import PLAIN, PSG, PSG_BACKENDS
 from bench.workloads import Step
 
 # A peer that takes more than this many plain steps may sit out all rounds but the warm-up.
 SLOW_RATIO = 10
+# One within this of psg's time runs every round. From a few, the fastest of several peers would be the luckiest.
+CLOSE_RATIO = 1.3
 
 # Runs a contender once and returns the seconds, or None if it failed and is out of the race.
 Timer = Callable[[], float | None]
@@ -93,15 +95,17 @@ class Race:
 def plan_rounds(warm_up: dict[str, float], timing: Timing) -> dict[str, int]:
     """How many rounds each contender runs, given its warm-up time. With none, the warm-up time is its figure.
 
-    The plain step and psg run the rounds that fit in `seconds`, from `min_rounds` to `max_rounds`. Each other
-    contender runs those of them that fit in `peer_seconds`, and at least `min_peer_rounds` unless it is slow. Without
-    `peer_seconds`, all but the slow run every round and share `seconds`.
+    The plain step and psg run the rounds that fit in `seconds`, from `min_rounds` to `max_rounds`. So do
+    peers that are close to psg. Each other runs those that fit in `peer_seconds`, and at least `min_peer_rounds` unless
+    it is slow. Without `peer_seconds`, all but the slow run every round and share `seconds`.
     """
     peers = {name for name in warm_up if name not in (PLAIN, *PSG_BACKENDS)}
     slow = {name for name in peers if warm_up[name] > SLOW_RATIO * warm_up[PLAIN]}
     budgeted, budget = (slow, timing.seconds) if timing.peer_seconds is None else (peers, timing.peer_seconds)
     round_seconds = sum(seconds for name, seconds in warm_up.items() if name not in budgeted)
     rounds = min(max(int(timing.seconds / round_seconds), timing.min_rounds), timing.max_rounds)
+    if timing.peer_seconds is not None:
+        budgeted = {name for name in peers if warm_up[name] > CLOSE_RATIO * warm_up.get(PSG, 0)}
     return {
         name: min(rounds, max(int(budget / seconds), 0 if name in slow else timing.min_peer_rounds))
         if name in budgeted

@@ -31,5 +31,5 @@ def test_only_a_very_slow_peer_runs_fewer_rounds():
 
 def test_peers_with_a_budget_take_no_rounds_from_psg():
     timing = Timing(min_rounds=5, max_rounds=50, seconds=8, peer_seconds=2, min_peer_rounds=3)
-    warm_up = {"plain": 0.25, "psg": 0.25, "quickest": 0.01, "quick": 0.25, "near": 2.4, "slow": 3}
-    assert plan_rounds(warm_up, timing) == {"plain": 16, "psg": 16, "quickest": 16, "quick": 8, "near": 3, "slow": 0}
+    warm_up = {"plain": 0.25, "psg": 0.25, "close": 0.3, "quick": 0.5, "near": 2.4, "slow": 3}
+    assert plan_rounds(warm_up, timing) == {"plain": 16, "psg": 16, "close": 16, "quick": 4, "near": 3, "slow": 0}
