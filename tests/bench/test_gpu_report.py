@@ -54,7 +54,9 @@ def test_a_whole_report_without_the_optional_libraries(tmp_path):
 def test_the_cuda_tests_are_found():
     found = {path.relative_to(ROOT).as_posix() for path in parts.cuda_test_files()}
     assert {"tests/test_backend.py", "tests/dp/test_step.py", "tests/reductions/test_bound.py"} <= found
-    assert not [name for name in found if name.startswith(("tests/kernels/", "tests/bench/"))]
+    assert {name for name in found if name.startswith(("tests/kernels/", "tests/bench/"))} == {
+        "tests/bench/test_kernels.py"
+    }
 
 
 def test_tests_go_on_where_they_stopped(tmp_path, monkeypatch):
