@@ -153,7 +153,7 @@ def layered():
 @pytest.mark.parametrize("detach", [True, False])
 @pytest.mark.parametrize("backend", ["torch", "triton"])
 def test_one_engine(backend, detach, monkeypatch):
-    """Both spellings launch the same kernels on the same shapes, in the same order."""
+    """Both spellings launch the same kernels on the same shapes. A model's tiny layers wait for the end of its pass."""
     if backend == "triton" and (obstacle := _backend.triton_obstacle(torch.device("cpu"))):
         pytest.skip(obstacle)
     launches, run = [], _backend.Backend.run
@@ -168,7 +168,7 @@ def test_one_engine(backend, detach, monkeypatch):
     psg.per_sample_grads(model, batch, probed)
     expected, launches = launches, []
     found = functional(model, batch, probed, detach)
-    assert launches == expected
+    assert sorted(launches, key=repr) == sorted(expected, key=repr)
     assert {name.partition(".")[0] for name, _ in launches} == {"linear", "conv", "norm", "embedding"}
     assert_equal({name: grad.detach() for name, grad in found.items()}, loop(model, batch, probed))
 

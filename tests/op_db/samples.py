@@ -7,10 +7,13 @@ from dataclasses import dataclass
 
 import numpy as np
 import torch
-from torch.testing._internal.common_methods_invocations import op_db
 from torch.utils import _pytree as pytree
 
 from psg.transforms.torch_internals import draws_random_numbers
+
+# This import would forbid the whole process to set torch's backend flags.
+with torch.backends.__allow_nonbracketed_mutation():
+    from torch.testing._internal.common_methods_invocations import op_db
 
 OPS = {op.full_name: op for op in op_db}
 # A name that ends in "!" is the op's in-place form. Those of random ops come without a seed, and have no oracle.
