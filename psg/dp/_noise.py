@@ -81,7 +81,7 @@ def add_noise(tensors: Sequence[Tensor], std: float, key: Key, secure: bool) -> 
         if on_device:
             draws: Iterable[Tensor] = (_device_normals(device, *job) for job in jobs)
         else:
-            draws = _in_threads(_secure_uniforms if secure else _host_normals, jobs)
+            draws = _in_threads(_secure_uniforms if secure else functools.partial(_host_normals, wide(dtype)), jobs)
         for block, values in zip(blocks, draws, strict=True):
             if secure:
                 _add_on_grid(block, values, std)
@@ -124,8 +124,10 @@ def _in_threads(draw: Callable[[Key, int], np.ndarray], jobs: list[tuple[Key, in
             yield from map(torch.from_numpy, list(pool.map(lambda job: draw(*job), jobs[start : start + 8 * threads])))
 
 
-def _host_normals(key: Key, count: int) -> np.ndarray:
-    return np.random.Generator(np.random.SFC64(key.words(4))).standard_normal(count)
+def _host_normals(dtype: torch.dtype, key: Key, count: int) -> np.ndarray:
+    """Drawn in float64, and narrowed while they are still in the cache."""
+    values = np.random.Generator(np.random.SFC64(key.words(4))).standard_normal(count)
+    return values.astype(np.float32) if dtype == torch.float32 else values
 
 
 def _device_normals(device: torch.device, key: Key, count: int) -> Tensor:
