@@ -15,6 +15,7 @@ from torch import Tensor
 from torch.nn.utils.rnn import PackedSequence
 
 from psg._errors import PsgTypeError, PsgValueError
+from psg.transforms.ops import PLAIN_TENSORS
 from psg.transforms.unread import Unread
 
 # Builds a sample, given a function that cuts one per-sample value, which it gets with its path.
@@ -184,7 +185,7 @@ class Batch:
 
     def vmapped(self, rows: Sequence[int], wrap: Callable[[Tensor], Tensor], stop: Callable[[str], NoReturn]) -> Any:
         def cut(tensor: Tensor) -> Tensor:
-            if type(tensor) not in (Tensor, torch.nn.Parameter):
+            if type(tensor) not in PLAIN_TENSORS:
                 stop(f"the batch holds a tensor subclass, {type(tensor).__name__}")
             part = tensor[rows.start : rows.stop].clone() if isinstance(rows, range) else tensor[list(rows)]
             return wrap(self._placed(part).unsqueeze(1))

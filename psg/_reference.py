@@ -12,10 +12,10 @@ from torch.nn.modules.module import register_module_forward_hook, register_modul
 from torch.overrides import TorchFunctionMode
 
 from psg._snapshot import Snapshot
+from psg._tolerances import TOLERANCES
 from psg.transforms import torch_internals
 from psg.transforms.job import Job
 
-TOLERANCES = {torch.float64: 1e-10, torch.float32: 1e-4, torch.float16: 4e-3, torch.bfloat16: 3e-2}
 FINE_TO_COARSE = tuple(TOLERANCES)
 # A difference is rounding if the loop's own answer moves by a quarter of it in one of eight nudged runs.
 NUDGES, MARGIN = 8, 4

@@ -15,8 +15,9 @@ from psg import _call
 from psg._errors import PsgRuntimeError, PsgValueError
 from psg._loss import LossFn
 from psg._per_sample import per_sample_grads
-from psg._reference import MARGIN, NUDGES, TOLERANCES, Reference
+from psg._reference import MARGIN, NUDGES, Reference
 from psg._table import table
+from psg._tolerances import TOLERANCES
 from psg.transforms.job import Job
 
 _REMEDY = "Draw the random numbers beforehand, and pass them in the batch."

@@ -113,13 +113,14 @@ class Products(TorchDispatchMode):
 
 @pytest.mark.parametrize("share", [0.0, 0.1, 0.7, 1.0])
 @pytest.mark.parametrize("transposed", [False, True])
-def test_tokens_without_a_gradient_are_left_out_of_the_backward_pass(transposed, share):
+@pytest.mark.parametrize("frozen", [False, True])
+def test_tokens_without_a_gradient_are_left_out_of_the_backward_pass(frozen, transposed, share):
     def forward(self, x, mask):
         x = self.first(x).tanh()
         x = torch.addmm(self.wide.bias, x[0], self.wide.weight)[None] if transposed else self.wide(x)
         return x.relu_() * mask
 
-    model = Net(forward, first=nn.Linear(4, 400), wide=nn.Linear(400, 400)).double()
+    model = Net(forward, first=nn.Linear(4, 400), wide=nn.Linear(400, 400).requires_grad_(not frozen)).double()
     batch = torch.randn(3, 40, 4).double(), torch.rand(3, 40, 1) < share
     (check_everything if share else functools.partial(check, loss_fn=probed))(model, batch)
     with Products() as products:

@@ -324,6 +324,13 @@ def test_ops_on_lists_of_tensors():
     assert {internals.address(piece) for piece in pieces} == {flat.data_ptr()}
 
 
+@pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="torch has no oneDNN")
+def test_onednns_linear_takes_either_layout_of_the_weight():
+    x, weight, bias = torch.randn(5, 16), torch.randn(16, 16), torch.randn(16)
+    for operands in ((x, weight, bias), (x, weight.T, None)):
+        torch.testing.assert_close(internals.onednn_linear(*operands), F.linear(*operands))
+
+
 def test_the_cpu_generators_whole_state():
     words = torch.randint(2**32, (624,))
     twister = np.random.MT19937()

@@ -5,7 +5,6 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from psg_kernels._blocks import blocks, store, wide, widened
-from psg_kernels._live import live_tokens
 
 
 def outer(g: Tensor, a: Tensor, out: Tensor, *, accumulate: bool) -> None:
@@ -40,14 +39,6 @@ def product(left: Tensor, right: Tensor) -> Tensor:
     rows, columns = _padding(left, right)
     padded = F.pad(left, (0, 0, 0, rows)) if rows else left, F.pad(right, (0, columns)) if columns else right
     return torch.bmm(*padded)[:, : left.shape[1], : right.shape[2]]
-
-
-def input_grad(g: Tensor, weight: Tensor) -> Tensor:
-    """`g @ weight` for g [B, ..., p], without the work for tokens whose g is zero."""
-    if (live := live_tokens(g.flatten(1, -2), weight.shape[1])) is None:
-        return g @ weight
-    rows, result = live.flatten().nonzero()[:, 0], g.new_zeros(live.numel(), weight.shape[1])
-    return result.index_copy_(0, rows, g.flatten(0, -2).index_select(0, rows) @ weight).view(*g.shape[:-1], -1)
 
 
 def channel_sum(g: Tensor, out: Tensor, *, accumulate: bool) -> None:

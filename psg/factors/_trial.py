@@ -8,10 +8,11 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from psg._tolerances import TOLERANCES
+
 # A trial's batch depends on the sample's size alone, so that a verdict holds for every B.
 _MAX_SAMPLES = 64  # with fewer it would mostly time the host
 _MAX_VALUES = 1 << 26
-_TOLERANCES = {torch.float32: 1e-4, torch.float16: 4e-3, torch.bfloat16: 3e-2}
 _TF32_TOLERANCE = 4e-3
 _ROUNDS = 3
 _CALLS = 3
@@ -76,7 +77,7 @@ class Trial:
         self._outputs = [self._random_like(tensor, samples) for tensor in outputs[: len(outputs) - form.total]]
         if form.total:
             self._outputs.append(self._random_like(outputs[-1], 1)[0])
-        self.tolerance = max(_TOLERANCES.get(tensor.dtype, 0.0) for tensor in tensors)
+        self.tolerance = max(TOLERANCES.get(tensor.dtype, 0.0) for tensor in tensors)
         if self._device.type == "cuda" and "tf32" in _precision():
             self.tolerance = max(self.tolerance, _TF32_TOLERANCE)
 

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from psg.transforms.ops import PLAIN_TENSORS
 from psg.transforms.registry import VmapInfo
 from psg.transforms.torch_internals import any_autocast_enabled
 from psg.transforms.weights import shared_weight
@@ -52,7 +53,7 @@ def with_own_bias(result: Any, bias: Tensor, trailing: int = 0) -> Any:
 
 def is_ordinary(value: Any) -> bool:
     """Whether it is a dense tensor, and of no subclass that could give an op another meaning."""
-    return type(value) in (Tensor, torch.nn.Parameter) and value.layout is torch.strided and not value.is_nested
+    return type(value) in PLAIN_TENSORS and value.layout is torch.strided and not value.is_nested
 
 
 def batched(info: VmapInfo, dim: int | None, tensor: Tensor) -> Tensor:

@@ -15,9 +15,9 @@ from psg.transforms.guard import Guard
 from psg.transforms.ledger import Ledger
 from psg.transforms.reach import Reach, Rows
 from psg.transforms.signals import Stop
+from psg.transforms.weights import MODEL_LEVEL
 
 Hook = Callable[[Tensor], Tensor | None]
-_LEVEL = 1  # a model's pass is the outermost
 
 
 def for_each_sample(mode: Enclosed, code: Sequence[Any], body: Callable[[int], None]) -> None:
@@ -28,7 +28,7 @@ def for_each_sample(mode: Enclosed, code: Sequence[Any], body: Callable[[int], N
     pass ends. After any other edit, a second callback that can reach the value stops the pass.
     """
     ledger = mode.ledger
-    reach = Reach(code, Rows(_LEVEL))
+    reach = Reach(code, Rows(MODEL_LEVEL))
     if not ledger.edited.isdisjoint(reach.seen):
         raise Stop(f"{mode.what} may read what another hook has stored for the sample")
     contents: dict[int, tuple[Any, Any]] = {}
@@ -89,7 +89,7 @@ def looped(ledger: Ledger, hook: Hook, dim: int, grad: Any) -> Any:
 
 def register(ledger: Ledger, tensor: Tensor, hook: Hook) -> Any:
     """`register_hook` for a vmapped tensor. Call it below the level."""
-    physical, dim = torch_internals.unwrap(tensor, _LEVEL)
+    physical, dim = torch_internals.unwrap(tensor, MODEL_LEVEL)
     assert dim is not None
     return physical.register_hook(functools.partial(looped, ledger, hook, dim))
 

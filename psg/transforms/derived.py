@@ -15,7 +15,7 @@ from psg.transforms import torch_internals
 from psg.transforms.job import Sink
 from psg.transforms.ledger import Ledger
 from psg.transforms.levels import to_front
-from psg.transforms.ops import Function, Op, map_tensors, names, tensors_in
+from psg.transforms.ops import PLAIN_TENSORS, Function, Op, map_tensors, names, tensors_in
 from psg.transforms.weights import Deliver, Owner, StandIns, owner_of, stand_in
 
 VIEWS = names(
@@ -31,7 +31,6 @@ _FORMULAS = names(
     "flip pad tril triu linalg_vector_norm clamp_min"
 )
 NAMES = VIEWS | _CASTS | _SHIFTS | _FORMULAS
-_PLAIN = (Tensor, torch.nn.Parameter)
 _WORTH_SHARING = 1 << 16  # values, for all samples together
 
 
@@ -62,7 +61,7 @@ class Derived:
         for tensor in tensors_in((*args, *kwargs.values())):
             if id(tensor) in self._stand_ins.weights:
                 weights[id(tensor)] = self._stand_ins.physical(tensor)
-            elif type(tensor) not in _PLAIN or torch_internals.level_of(tensor) != -1 or tensor.requires_grad:
+            elif type(tensor) not in PLAIN_TENSORS or torch_internals.level_of(tensor) != -1 or tensor.requires_grad:
                 return NotImplemented
         owners: dict[int, Any] = {key: owner_of(physical) for key, physical in weights.items()}
         if not owners or "out" in kwargs or any(o.deliver is None or o.value.is_complex() for o in owners.values()):

@@ -12,13 +12,12 @@ import torch
 from torch import Tensor
 
 from psg.transforms.ledger import Ledger
+from psg.transforms.ops import PLAIN_TENSORS
 from psg.transforms.registry import Layer, Rule
 from psg.transforms.taps import Volatile, bare_tap
 from psg.transforms.torch_internals import any_autocast_enabled, autocast_disabled, level_of, unwrap, wrap
-from psg.transforms.weights import Owner, StandIns, stand_in
+from psg.transforms.weights import MODEL_LEVEL, Owner, StandIns, stand_in
 
-_LEVEL = 1  # a model's pass is the outermost
-_TENSORS = (Tensor, torch.nn.Parameter)
 _SCALARS = frozenset((int, float, bool, str, type(None)))
 _SEQUENCES = (tuple, list, torch.Size)
 
@@ -39,7 +38,7 @@ class Direct:
         """The result, or NotImplemented. Call it below the level, with autograd on."""
         layer, (bound, rest) = rule.layer, rule.bind(args, kwargs)
         assert layer is not None
-        x, dim = unwrap(bound[layer.input], _LEVEL)
+        x, dim = unwrap(bound[layer.input], MODEL_LEVEL)
         if rest or dim != 0 or not x.is_floating_point():
             return NotImplemented
         if len(bound) > len(layer.weights) + 1 and not _options_are_plain(layer, bound):
@@ -55,8 +54,8 @@ class Direct:
         if names[0] is None and any(names):
             return NotImplemented  # the rule knows what a bias alone needs saved
         weight, pull = bound[layer.weights[0]], None
-        if layer.pullback and names[0] and x.requires_grad and (pull := layer.pullback(x, weight)):
-            pull = None if any_autocast_enabled() else pull
+        if layer.pullback and x.requires_grad and weight is not None and (pull := layer.pullback(x, weight)):
+            pull = None if weight.requires_grad or any_autocast_enabled() else pull
             bound[layer.input] = x.detach() if pull else x
         if (applied := layer.apply(*bound)) is None:
             return NotImplemented
@@ -68,10 +67,12 @@ class Direct:
                 output = bare_tap((partial(_pulling, deliver, pull), (*saved, weight), names), output, self.anchor, x)
             else:
                 output = bare_tap((deliver, saved, names), output, self.anchor)
-        return wrap(output, _LEVEL)
+        elif pull:
+            output = bare_tap((partial(_pulling, None, pull), (weight,), ()), output, None, x)
+        return wrap(output, MODEL_LEVEL)
 
     def _is_frozen(self, weight: Any) -> bool:
-        return type(weight) in _TENSORS and id(weight) not in self._stand_ins.names and level_of(weight) == -1
+        return type(weight) in PLAIN_TENSORS and id(weight) not in self._stand_ins.names and level_of(weight) == -1
 
 
 def _options_are_plain(layer: Layer, bound: list[Any]) -> bool:
@@ -96,9 +97,10 @@ def _deliver(
 
 
 def _pulling(
-    deliver: Callable[[Any], Any], pull: Callable[[Tensor, Tensor], Tensor], operands: tuple[Tensor, ...] | None
+    deliver: Callable[[Any], Any] | None, pull: Callable[[Tensor, Tensor], Tensor], operands: tuple[Tensor, ...] | None
 ) -> tuple[None, Tensor | None]:
-    """For a layer whose input's gradient is found here. The last operand is its weight."""
-    deliver(operands and operands[:-1])
+    """For a layer whose input's gradient is found here. The last operand is its weight, which may be frozen."""
+    if deliver:
+        deliver(operands and operands[:-1])
     with autocast_disabled():
         return None, None if operands is None else pull(operands[0], operands[-1])

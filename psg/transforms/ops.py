@@ -7,11 +7,12 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from torch import Tensor
+from torch import Tensor, nn
 
 from psg.transforms import torch_internals
 
 Function = Callable[..., Any]
+PLAIN_TENSORS = (Tensor, nn.Parameter)  # no subclass, which could give an op another meaning
 
 
 class Kind(enum.Enum):

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from psg.transforms import torch_internals
+from psg.transforms.ops import PLAIN_TENSORS
 
 REASON = "the shape of its input differs between samples"  # for a loop that follows from an earlier one
 
@@ -47,7 +48,7 @@ def joined(rows: Sequence[Tensor], level: int, *, ragged: bool = False, random: 
     """The tensor of a pass whose samples have these, if there is one. It may be `Ragged` only with `ragged`."""
     first = rows[0]
     for row in rows:
-        if type(row) not in (Tensor, torch.nn.Parameter) or row.layout is not torch.strided or row.is_nested:
+        if type(row) not in PLAIN_TENSORS or row.layout is not torch.strided or row.is_nested:
             return None
         if (row.dtype, row.device, row.ndim) != (first.dtype, first.device, first.ndim):
             return None

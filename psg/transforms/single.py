@@ -14,7 +14,7 @@ from torch import Tensor
 from psg.transforms import derived, rule_calls, torch_internals, trees
 from psg.transforms.guard import Guard, refuse_accumulation
 from psg.transforms.ledger import Ledger, Tray
-from psg.transforms.ops import Function, Kind, Op, describe, tensors_in
+from psg.transforms.ops import PLAIN_TENSORS, Function, Kind, Op, describe, tensors_in
 from psg.transforms.registry import RULES, Rule, VmapInfo
 from psg.transforms.signals import Stop, is_final
 from psg.transforms.taps import Volatile
@@ -24,7 +24,6 @@ LARGE = 1 << 16  # values in a weight. Below that, autograd's dense gradient is 
 _ONE = VmapInfo(1)
 _ANYWHERE = Volatile(everything=True)  # factors outlive their sample's turn, and the next may write to any memory
 _METADATA = Kind.METADATA
-_PLAIN = (Tensor, torch.nn.Parameter)
 
 
 class Single(Guard):
@@ -135,7 +134,7 @@ class Single(Guard):
 
     def _by_rule(self, rule: Rule, func: Function, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         bound, rest = rule.bind(args, kwargs)
-        if any(True for _ in tensors_in(rest.values())) or any(type(t) not in _PLAIN for t in tensors_in(bound)):
+        if any(True for _ in tensors_in(rest.values())) or any(type(t) not in PLAIN_TENSORS for t in tensors_in(bound)):
             return NotImplemented
         if any(t.layout is not torch.strided or t.is_nested for t in tensors_in(bound)):
             return NotImplemented
@@ -196,5 +195,5 @@ def _shows_a_rule(op: Op, tensor: Tensor) -> bool:
 
 
 def _suits_rules(parameter: Tensor) -> bool:
-    plain = type(parameter) in _PLAIN and parameter.layout is torch.strided
+    plain = type(parameter) in PLAIN_TENSORS and parameter.layout is torch.strided
     return plain and parameter.requires_grad and not torch_internals.gradient_hooks(parameter)

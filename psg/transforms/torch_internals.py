@@ -467,6 +467,11 @@ def is_flattened(parameter: Tensor) -> bool:
     return "_is_flat_param" in vars(parameter) or "_fsdp_flattened" in vars(parameter)
 
 
+def onednn_linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    """`F.linear` by oneDNN, as torch's compiler calls it. It has no derivative."""
+    return torch.ops.mkldnn._linear_pointwise.default(x, weight, bias, "none", [], "")  # type: ignore[no-any-return]
+
+
 def cpu_generator_state(words: Tensor) -> Tensor:
     """A state of the Mersenne Twister from all its 624 words, int64 below 2**32. A seed sets only 32 bits."""
     state = torch.Generator().manual_seed(int(words[0])).get_state()

@@ -12,6 +12,7 @@ from psg._errors import PsgTypeError, PsgValueError
 from psg.transforms import torch_internals
 from psg.transforms.taps import Volatile, tap
 
+MODEL_LEVEL = 1  # a model's pass is the outermost
 _OWNER = "_psg_owner"
 _NOTHING = Volatile()
 _SEQUENCES = (list, tuple)
@@ -92,14 +93,14 @@ class StandIns:
 
     def physical(self, weight: Tensor) -> Tensor:
         if id(weight) not in self.names:
-            return torch_internals.unwrap(weight, 1)[0]
+            return torch_internals.unwrap(weight, MODEL_LEVEL)[0]
         leaf = self.leaf(weight)
         EXPOSED[id(leaf)] = leaf
         return leaf
 
     def adopt(self, physical: Tensor) -> Tensor:
         """The vmapped form of a tensor that has an owner, which from now on counts as a weight."""
-        weight = torch_internals.wrap(physical, 1)
+        weight = torch_internals.wrap(physical, MODEL_LEVEL)
         self.weights[id(weight)] = weight
         return weight
 
@@ -134,7 +135,7 @@ class StandIns:
         result = None
         for position, value in enumerate(values):
             if id(value) in self.names:
-                new = torch_internals.wrap(self.physical(value), 1)
+                new = torch_internals.wrap(self.physical(value), MODEL_LEVEL)
             elif type(value) not in (list, tuple) or (new := self.substitute(value)) is value:
                 continue
             result = result or list(values)

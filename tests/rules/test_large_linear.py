@@ -1,0 +1,116 @@
+"""Large linear layers on a CPU: products by oneDNN, and input gradients that psg finds itself."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+from torch.utils.checkpoint import checkpoint
+
+import psg
+from psg.rules import _matmul_library
+from psg.transforms import torch_internals
+from tests.oracle import Net, assert_equal, check, loop64, probe, probed, randn, stacked
+from tests.rules.harness import check_autocast
+
+
+@pytest.fixture
+def onednn(monkeypatch):
+    """Has oneDNN take small layers on any processor. Gives the rows of each product that it is asked for."""
+    if not torch.backends.mkldnn.is_available():
+        pytest.skip("torch has no oneDNN")
+    rows, multiply = [], torch_internals.onednn_linear
+    monkeypatch.setattr(_matmul_library, "_mkl_is_slower", lambda: True)
+    monkeypatch.setattr(_matmul_library, "_LEAST_MULTIPLICATIONS", 1)
+    monkeypatch.setattr(torch_internals, "onednn_linear", lambda x, *rest: rows.append(len(x)) or multiply(x, *rest))
+    return rows
+
+
+def two_layers(second=lambda self, x: self.b(x)):
+    return Net(lambda self, x: second(self, self.a(x).tanh()), a=nn.Linear(16, 32), b=nn.Linear(32, 32))
+
+
+SECOND = {
+    "plain": lambda self, x: self.b(x),
+    "written to": lambda self, x: self.b(x).mul_(2),
+    "strided input": lambda self, x: self.b(x.repeat_interleave(2, -1)[..., ::2]),
+    "no bias": lambda self, x: F.linear(x, self.b.weight),
+    "addmm": lambda self, x: torch.addmm(self.b.bias, x.view(-1, 32), self.b.weight),
+}
+
+
+@pytest.mark.parametrize("frozen", [False, True])
+@pytest.mark.parametrize("shape", [(3,), (3, 5), (3, 43), (1, 2, 67)])
+@pytest.mark.parametrize("second", SECOND)
+def test_forward_and_backward_by_onednn(second, shape, frozen, onednn):
+    model, batch = two_layers(SECOND[second]), (torch.randn(*shape, 16),)
+    model.b.requires_grad_(not frozen)
+    assert_equal(psg.per_sample_grads(model, batch, probed), loop64(model, batch, probed))
+    assert len(onednn) == 3
+
+
+def test_batches_of_many_sizes_share_a_few_shapes(onednn):
+    model, x = nn.Linear(16, 16), torch.randn(600, 16)
+    expected = loop64(model, (x,), probed)
+    for size in range(520, 600):
+        assert_equal(psg.per_sample_grads(model, (x[:size],), probed), {n: g[:size] for n, g in expected.items()})
+    assert set(onednn) == {528, 544, 560, 576, 592, 608}
+
+
+def test_a_bad_sample_stays_alone(onednn):
+    model, x = two_layers(), torch.randn(4, 33, 16)
+    expected = psg.per_sample_grads(model, (x,), probed)
+    x[3, -1] = torch.nan
+    for name, found in psg.per_sample_grads(model, (x,), probed).items():
+        assert torch.equal(found[:3], expected[name][:3])
+        assert found[3].isnan().any()
+
+
+def test_under_a_checkpoint(onednn):
+    model, batch = two_layers(), (torch.randn(3, 5, 16),)
+    found = psg.per_sample_grads(model, batch, lambda model, s: probe(checkpoint(model, s[0], use_reentrant=False)))
+    assert_equal(found, loop64(model, batch, probed))
+
+
+def test_derivatives_of_a_vmapped_layer_take_torchs_op(onednn):
+    w, x = torch.randn(16, 16), torch.randn(2, 3, 16)
+
+    def layer(x, w):
+        return psg.vmap(F.linear, in_dims=(0, None))(x, w)
+
+    torch.testing.assert_close(torch.func.jvp(layer, (x, w), (x, w))[1], 2 * F.linear(x, w))
+    with torch.autograd.forward_ad.dual_level():
+        dual = layer(torch.autograd.forward_ad.make_dual(x, x), w)
+        torch.testing.assert_close(torch.autograd.forward_ad.unpack_dual(dual).tangent, F.linear(x, w))
+    torch.testing.assert_close(torch.vmap(layer, in_dims=(0, None))(x, w), stacked(lambda x: F.linear(x, w), x))
+    (found,) = torch.autograd.grad(layer(x, w.requires_grad_()).sum(), w)
+    torch.testing.assert_close(found, x.sum((0, 1)).expand(16, 16))
+    assert not onednn
+
+
+def test_torchs_settings_and_other_modes_keep_torchs_op(onednn):
+    class Doubling(torch.overrides.TorchFunctionMode):
+        def __torch_function__(self, func, types, args=(), kwargs=None):
+            return func(*args) * 2 if func is F.linear else func(*args, **(kwargs or {}))
+
+    model, batch = two_layers(), (torch.randn(3, 5, 16),)
+    check_autocast(model, batch)
+    with torch.backends.mkldnn.flags(enabled=False, allow_tf32=None):
+        check(model, batch, probed)
+    with Doubling():
+        found = psg.vmap(model.a.requires_grad_(False))(batch[0])
+    torch.testing.assert_close(found, model.a(batch[0]) * 2)
+    assert not onednn
+
+
+@pytest.mark.parametrize("head", [0.0, 1.0])
+def test_a_gradient_penalty_through_a_large_frozen_layer(head):
+    """With a head of zeros no token has a gradient, but the penalty's derivative goes through them all."""
+
+    def loss(model, sample):
+        output = model(x := sample[0].requires_grad_())
+        (slope,) = torch.autograd.grad(output.sum(), x, create_graph=True)
+        return (slope - 1).square().sum()
+
+    model = nn.Sequential(nn.Linear(400, 400).requires_grad_(False), nn.Tanh(), nn.Linear(400, 1, bias=False)).double()
+    nn.init.constant_(model[2].weight, head)
+    assert check(model, (randn(3, 40, 400),), loss)["2.weight"].all()
