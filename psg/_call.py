@@ -1,7 +1,6 @@
 """What the public functions share: the checks on their arguments, and the run."""
 
 import re
-import warnings
 import weakref
 from collections.abc import Mapping
 from typing import Any
@@ -12,6 +11,7 @@ from torch import Tensor, nn
 from psg import _loss
 from psg._batch import Batch
 from psg._errors import PsgTypeError, PsgValueError
+from psg._frames import warn
 from psg._replicas import without_collectives
 from psg._sharding import refuse_sharded
 from psg.transforms import ragged, torch_internals
@@ -118,4 +118,4 @@ def _warn_once(model: nn.Module, part: str, reason: str) -> None:
         kind = re.sub(r"\d+", "", part.partition(" in ")[2])
     if kind not in _warned[id(model)]:
         _warned[id(model)].add(kind)
-        warnings.warn(message, stacklevel=4)
+        warn(message)

@@ -1,7 +1,6 @@
 """`vmap`: the public function and the checks on its options."""
 
 import functools
-import warnings
 from collections.abc import Callable
 from typing import Any
 
@@ -9,6 +8,7 @@ import torch
 
 from psg._call import checked_chunk_size
 from psg._errors import PsgTypeError, PsgValueError
+from psg._frames import warn
 from psg.transforms import trees
 from psg.transforms.mapping import Mapping
 from psg.transforms.registry import is_integer, name_of
@@ -53,7 +53,7 @@ def vmap(
         result = mapping.run(out_dims, chunk_size)
         for reason in mapping.loops.keys() - warned:
             warned.add(reason)
-            warnings.warn(f"psg runs {name} one sample at a time, which is exact but slow: {reason}.", stacklevel=3)
+            warn(f"psg runs {name} one sample at a time, which is exact but slow: {reason}.")
         return result
 
     @functools.wraps(func, updated=())

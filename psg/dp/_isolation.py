@@ -1,7 +1,6 @@
 """Checks on some records that a `collate_fn` lets each row's gradient depend on its own record alone."""
 
 import contextlib
-import warnings
 from collections import Counter
 from collections.abc import Callable
 from typing import Any
@@ -13,6 +12,7 @@ from torch import Tensor, nn
 from psg._batch import Batch
 from psg._comparison import Comparison
 from psg._errors import PsgError, PsgValueError
+from psg._frames import warn
 from psg.dp._contents import bulk, copied, cut, equal, likeness
 from psg.dp._keys import Key
 from psg.dp._loading import Source
@@ -62,10 +62,9 @@ def warn_of_lost_gradients(rows: dict[str, int], parameters: dict[str, nn.Parame
     """For a table that code ties by a call. Whether a row is updated must not turn on the data, so it stays zero."""
     for name, row in rows.items():
         if sums[name][row].any() and not parameters[name][row].any():
-            warnings.warn(
+            warn(
                 f"row {row} of {name} has a gradient, but DPSGD keeps a padding row at zero once it is zero. To train "
-                "it, give it other values, or share the weight with a layer that uses it.",
-                stacklevel=5,
+                "it, give it other values, or share the weight with a layer that uses it."
             )
 
 
@@ -168,10 +167,9 @@ class _Check:
             )
         if not self._warned:
             self._warned = True
-            warnings.warn(
+            warn(
                 "DPSGD cannot check that padding leaves the gradients as they are, since the loss draws random numbers "
-                "even in eval mode. The guarantee holds only if it does.",
-                stacklevel=8,
+                "even in eval mode. The guarantee holds only if it does."
             )
 
 

@@ -3,7 +3,6 @@
 import functools
 import itertools
 import math
-import warnings
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from types import ModuleType
@@ -14,6 +13,7 @@ import torch
 from torch import Tensor
 
 from psg._errors import PsgTypeError, PsgValueError
+from psg._frames import warn
 from psg.dp import _checks
 from psg.dp._keys import Key, Keys
 from psg.transforms import torch_internals
@@ -59,10 +59,9 @@ def checked_secure(value: Any, name: str, seed: int | None) -> bool:
     if secure := _checks.flag(value, name):
         _ciphers()
         if seed is not None and abs(seed) < _GUESSABLE:
-            warnings.warn(
+            warn(
                 f"{name}=True is no protection with a seed that can be guessed, since the seed gives the noise. Leave "
-                "it out, or keep one from secrets.randbits(128) secret.",
-                stacklevel=3,
+                "it out, or keep one from secrets.randbits(128) secret."
             )
     return secure
 

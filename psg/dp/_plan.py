@@ -2,7 +2,6 @@
 
 import dataclasses
 import math
-import warnings
 from collections.abc import Mapping, Sized
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -11,6 +10,7 @@ import torch
 from torch.utils.data import DataLoader, IterableDataset
 
 from psg._errors import PsgTypeError, PsgValueError
+from psg._frames import warn
 from psg.dp import _accounting, _checks
 
 FORMAT_VERSION = 1
@@ -69,10 +69,9 @@ def steps_for(epochs: Any, steps: Any, dataset_size: int, batch_size: int) -> in
 
 def checked_delta(delta: Any, dataset_size: int) -> float:
     if (value := _accounting.checked_delta(delta)) >= 1 / dataset_size:
-        warnings.warn(
+        warn(
             f"delta={value:g} is at least 1/n for these {dataset_size} records, which allows a mechanism that "
-            f"publishes some of them. Choose a delta well below {1 / dataset_size:.1g}.",
-            stacklevel=3,
+            f"publishes some of them. Choose a delta well below {1 / dataset_size:.1g}."
         )
     return value
 

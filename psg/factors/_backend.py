@@ -6,7 +6,6 @@ import functools
 import importlib
 import os
 import threading
-import warnings
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -15,6 +14,7 @@ import torch
 from torch import Tensor
 
 from psg._errors import PsgRuntimeError, PsgValueError, is_out_of_memory, summary
+from psg._frames import warn
 from psg.factors import _trial
 from psg_kernels import _capture
 
@@ -181,10 +181,9 @@ def _judge(
         fault = f"does not run ({summary(failure)})"
     if (kernel, device) not in _warned:
         _warned.add((kernel, device))
-        warnings.warn(
+        warn(
             f"psg: the Triton kernel {kernel.name} {fault} on {device}, so torch takes its place for "
-            "such shapes. Results stay correct. `python -m psg selftest` shows more.",
-            stacklevel=2,
+            "such shapes. Results stay correct. `python -m psg selftest` shows more."
         )
     return _Verdict(False, None)
 

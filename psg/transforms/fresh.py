@@ -4,13 +4,12 @@ All samples share such a tensor, which is cheap, until sample data is written in
 the line that made the tensor makes one for each sample.
 """
 
-import sys
 from collections.abc import Iterable
-from types import FrameType
 from typing import Any, NoReturn
 
 from torch import Tensor
 
+from psg._frames import user_frame
 from psg.transforms import torch_internals
 from psg.transforms.levels import Level, open_levels, to_front
 from psg.transforms.ops import Kind, Op, tensors_in
@@ -19,14 +18,6 @@ from psg.transforms.torch_internals import address
 
 Site = tuple[str, str, int, str]  # module, function, instruction and op, which mean the same in another process
 _MAX_RETRIES = 12
-
-
-def user_frame() -> FrameType:
-    """The innermost frame that is neither psg's nor torch's."""
-    frame = sys._getframe(1)
-    while frame.f_back and frame.f_globals.get("__name__", "").partition(".")[0] in ("psg", "torch", "contextlib"):
-        frame = frame.f_back
-    return frame
 
 
 def _site(op: Op) -> Site:

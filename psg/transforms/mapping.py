@@ -2,7 +2,6 @@
 
 import contextlib
 import random
-import warnings
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -11,6 +10,7 @@ import torch
 from torch import Tensor
 
 from psg._errors import PsgRuntimeError, PsgTypeError, PsgValueError
+from psg._frames import warn
 from psg.transforms import torch_internals, trees
 from psg.transforms.batching import Batching, vmapped
 from psg.transforms.descent import Descent, eager
@@ -205,7 +205,5 @@ def map_backward(
     mapping = Mapping(lambda *args: list(backward(*args)), args, (saved_dims, 0), info.randomness, strict=False)
     grads: list[Tensor | None] = mapping.run()
     for reason in () if quiet else mapping.loops:
-        warnings.warn(
-            f"psg runs a custom backward one sample at a time, which is exact but slow: {reason}.", stacklevel=1
-        )
+        warn(f"psg runs a custom backward one sample at a time, which is exact but slow: {reason}.")
     return grads

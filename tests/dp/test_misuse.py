@@ -270,3 +270,12 @@ def test_a_large_delta_warns():
     with pytest.warns(UserWarning, match="at least 1/n for these 40 records") as caught:
         make(delta=1 / 40)
     assert caught[0].filename.endswith("harness.py")
+
+
+def test_the_warning_of_a_slow_route_points_at_the_step():
+    def loss(model, sample):
+        return cross_entropy(model, sample) * float(sample[0].numpy().sum())
+
+    with pytest.warns(UserWarning, match="one sample at a time") as caught:
+        train(make(loss_fn=loss), 1)
+    assert [warning.filename[-10:] for warning in caught] == ["harness.py"]
