@@ -9,6 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 from torch.utils import checkpoint
+from torch.utils.flop_counter import FlopCounterMode
 
 import psg
 from psg.transforms import torch_internals as internals
@@ -329,6 +330,12 @@ def test_onednns_linear_takes_either_layout_of_the_weight():
     x, weight, bias = torch.randn(5, 16), torch.randn(16, 16), torch.randn(16)
     for operands in ((x, weight, bias), (x, weight.T, None)):
         torch.testing.assert_close(internals.onednn_linear(*operands), F.linear(*operands))
+
+
+def test_dispatch_modes():
+    with FlopCounterMode(display=False):
+        assert internals.dispatch_modes_active()
+    assert not internals.dispatch_modes_active()
 
 
 def test_the_cpu_generators_whole_state():

@@ -23,7 +23,8 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     if not prefers_onednn(x, weight):
         return F.linear(x, weight, bias)
     operands = (x, weight) if bias is None else (x, weight, bias)
-    if not all(map(_is_constant, operands)) or torch.overrides.has_torch_function(operands):
+    watched = torch.overrides.has_torch_function(operands) or torch_internals.dispatch_modes_active()
+    if watched or not all(map(_is_constant, operands)):
         return F.linear(x, weight, bias)
     rows = x.reshape(-1, x.shape[-1])
     count, width = rows.shape

@@ -93,6 +93,11 @@ def modes() -> list[Any]:
     return torch.overrides._get_current_function_mode_stack()  # type: ignore[no-any-return]
 
 
+def dispatch_modes_active() -> bool:
+    """As under a tracer or a counter of operations."""
+    return torch._C._len_torch_dispatch_stack() > 0
+
+
 def set_modes(wanted: list[Any]) -> None:
     for _ in range(torch._C._len_torch_function_stack()):
         torch._C._pop_torch_function_stack()

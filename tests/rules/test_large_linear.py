@@ -5,6 +5,7 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 from torch.utils.checkpoint import checkpoint
+from torch.utils.flop_counter import FlopCounterMode
 
 import psg
 from psg.rules import _matmul_library
@@ -95,6 +96,8 @@ def test_torchs_settings_and_other_modes_keep_torchs_op(onednn):
     model, batch = two_layers(), (torch.randn(3, 5, 16),)
     check_autocast(model, batch)
     with torch.backends.mkldnn.flags(enabled=False, allow_tf32=None):
+        check(model, batch, probed)
+    with FlopCounterMode(display=False):
         check(model, batch, probed)
     with Doubling():
         found = psg.vmap(model.a.requires_grad_(False))(batch[0])
