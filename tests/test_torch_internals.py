@@ -332,6 +332,12 @@ def test_onednns_linear_takes_either_layout_of_the_weight():
         torch.testing.assert_close(internals.onednn_linear(*operands), F.linear(*operands))
 
 
+def test_a_view_that_autograd_does_not_know_of():
+    viewed = internals.unsafe_view((x := torch.ones(4, requires_grad=True)) * 2, (2, 2))
+    assert (viewed.shape, internals.base_of(viewed) is viewed) == ((2, 2), True)
+    assert torch.autograd.grad(viewed.sum(), x)[0].tolist() == [2] * 4
+
+
 def test_dispatch_modes():
     with FlopCounterMode(display=False):
         assert internals.dispatch_modes_active()

@@ -31,7 +31,7 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     if extra := -count % (1 << max(0, count.bit_length() - _ROW_DIGITS)):
         rows = torch.cat((rows, rows.new_zeros(extra, width)))
     output = torch_internals.onednn_linear(rows.contiguous(), weight, None if bias is None else bias.contiguous())
-    return (output[:count] if extra else output).view(*x.shape[:-1], -1)
+    return (output[:count] if extra else output).view(*x.shape[:-1], -1).detach()  # which is no view to autograd
 
 
 def prefers_onednn(x: Tensor, weight: Tensor) -> bool:

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from psg.rules._common import Dims, is_ordinary
 from psg.transforms.registry import VmapInfo, register_default
-from psg.transforms.torch_internals import level_of
+from psg.transforms.torch_internals import level_of, unsafe_view
 
 _LEAST_CHANNELS, _LEAST_VALUES = 8, 1 << 16  # below these, the copy costs more than it saves
 
@@ -32,7 +32,7 @@ def max_pool2d(
     images = input.detach().flatten(0, -4).contiguous(memory_format=torch.channels_last)
     places = F.max_pool2d(images, kernel_size, stride, padding, 1, ceil_mode, return_indices=True)[1]
     lead = input.shape[:-2]
-    return input.flatten(-2).gather(-1, places.view(*lead, -1)).view(*lead, *places.shape[2:]), 0
+    return unsafe_view(input.flatten(-2).gather(-1, places.view(*lead, -1)), (*lead, *places.shape[2:])), 0
 
 
 def _suits(x: Tensor) -> bool:

@@ -67,8 +67,8 @@ class Direct:
                 output = bare_tap((partial(_pulling, deliver, pull), (*saved, weight), names), output, self.anchor, x)
             else:
                 output = bare_tap((deliver, saved, names), output, self.anchor)
-        elif pull:
-            output = bare_tap((partial(_pulling, None, pull), (weight,), ()), output, None, x)
+        elif pull:  # with an alias of the weight, whose `.data` may be swapped before the backward pass
+            output = bare_tap((partial(_pulling, None, pull), (weight.detach(),), ()), output, None, x)
         return wrap(output, MODEL_LEVEL)
 
     def _is_frozen(self, weight: Any) -> bool:

@@ -32,6 +32,8 @@ add_each: Callable[..., None] = torch._foreach_add_
 divide_each: Callable[..., None] = torch._foreach_div_
 # Views of a flat tensor, in the shapes of the others.
 split_like: Callable[[Tensor, list[Tensor]], list[Tensor]] = torch._C._nn.unflatten_dense_tensors
+# `view`, for a tensor that nothing else holds. To autograd the result is no view.
+unsafe_view: Callable[[Tensor, Sequence[int]], Tensor] = torch.ops.aten._unsafe_view.default
 modes_disabled: Callable[[], contextlib.AbstractContextManager[None]] = torch._C.DisableTorchFunction
 
 

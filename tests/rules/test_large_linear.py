@@ -66,6 +66,30 @@ def test_a_bad_sample_stays_alone(onednn):
         assert found[3].isnan().any()
 
 
+@pytest.mark.parametrize("frozen", [False, True])
+def test_a_weight_whose_data_is_swapped_back_after_the_layer(frozen, onednn):
+    def swapping(self, x):
+        old, self.b.weight.data = self.b.weight.data, self.b.weight.data * 2
+        y = self.b(x)
+        self.b.weight.data = old
+        return y
+
+    model = two_layers(swapping)
+    model.b.requires_grad_(not frozen)
+    check(model, (torch.randn(3, 5, 16),), probed)
+
+
+def test_an_output_made_without_autograd_takes_an_adapter_in_place(onednn):
+    def adapted(self, x):
+        with torch.no_grad():
+            y = F.linear(x, self.b.weight)
+        return y.add_(x)
+
+    model, batch = two_layers(adapted), (torch.randn(3, 5, 16),)
+    assert_equal(psg.per_sample_grads(model, batch, probed), loop64(model, batch, probed))
+    assert len(onednn) == 2
+
+
 def test_under_a_checkpoint(onednn):
     model, batch = two_layers(), (torch.randn(3, 5, 16),)
     found = psg.per_sample_grads(model, batch, lambda model, s: probe(checkpoint(model, s[0], use_reentrant=False)))

@@ -49,6 +49,7 @@ def test_values_gradients_and_layout_are_torchs(window, rows, image, dtype, valu
         found, expected = psg.vmap(pool)(x), stacked(pool, x)
     assert "GatherBackward0" in graph_of(found)
     assert found.is_contiguous()
+    assert found._base is None
     torch.testing.assert_close(found, expected, rtol=0, atol=0, equal_nan=True)
     slopes = torch.randint_like(expected, 9)
     assert torch.equal(*(torch.autograd.grad(output, x, slopes)[0] for output in (found, expected)))
