@@ -82,10 +82,11 @@ def test_a_weight_whose_data_is_swapped_back_after_the_layer(frozen, onednn):
 def test_an_output_made_without_autograd_takes_an_adapter_in_place(onednn):
     def adapted(self, x):
         with torch.no_grad():
-            y = F.linear(x, self.b.weight)
+            y = F.linear(x.detach(), self.b.weight)
         return y.add_(x)
 
     model, batch = two_layers(adapted), (torch.randn(3, 5, 16),)
+    model.b.requires_grad_(False)
     assert_equal(psg.per_sample_grads(model, batch, probed), loop64(model, batch, probed))
     assert len(onednn) == 2
 
