@@ -184,4 +184,7 @@ def test_every_built_in_rule_has_a_case(monkeypatch, long_way):
     test_attention("heads")
     test_cross_entropy("NC", "hard", "mean", False, 0.0)
     psg.explain(*experts()[::2], probed)
+    for pool in (F.max_pool2d, torch.max_pool2d):
+        model = Net(lambda self, x, pool=pool: pool(self.conv(x), 2), conv=nn.Conv2d(2, 16, 3)).double()
+        check(model, (doubles(5, 2, 34, 34),), probed, "rule")
     assert not untested
